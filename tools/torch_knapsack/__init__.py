@@ -1,0 +1,1 @@
+"""Applies the torch-knapsack patch set to a PyTorch install or checkout."""
