@@ -1,0 +1,124 @@
+# Owner(s): ["module: functorch"]
+"""Generated programs must get the same gradients at every memory budget.
+
+MEMORY_BUDGET_PROGRAMS sets how many run; every 16th is compiled with Inductor.
+"""
+
+import os
+import random
+
+from memory_budget_utils import BudgetTestCase, EXACT, train_step
+
+import torch
+import torch.nn.functional as F
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
+from torch.utils.checkpoint import checkpoint
+
+
+ROWS, WIDTH = 96, 16
+
+
+def attention(h, weight, buffer):
+    q = h.reshape(1, 2, -1, WIDTH)
+    return F.scaled_dot_product_attention(q, q, q, dropout_p=0.2).reshape(-1, WIDTH)
+
+
+def read_then_update(h, weight, buffer):
+    h = (h * buffer[0].cos()) @ weight
+    buffer.add_(0.5)
+    return h
+
+
+def update_then_read(h, weight, buffer):
+    buffer[1].mul_(0.9).add_(h.detach().mean(0))
+    return h + (h * buffer[1].sin()) @ weight
+
+
+def batch_norm(h, weight, buffer):
+    return F.batch_norm(h, buffer[0], buffer[1], weight[0], training=True)
+
+
+PURE = [
+    lambda h, weight, _: (h @ weight).tanh(),
+    lambda h, weight, _: h + F.gelu(h @ weight) @ weight.t(),
+    lambda h, weight, _: F.layer_norm(h, (WIDTH,), weight[0], weight[1]),
+    lambda h, weight, _: h * h.square().mean(1, keepdim=True).add(1).rsqrt(),
+    lambda h, weight, _: h.softmax(1) * 4,
+    lambda h, weight, _: h.reshape(-1, 4, 4).transpose(1, 2).reshape(-1, WIDTH).sin(),
+    lambda h, weight, _: torch.cat(h.chunk(2, 1)[::-1], 1) * h,
+    lambda h, weight, _: F.dropout(h, 0.3),
+    lambda h, weight, _: h * torch.rand(WIDTH),
+    lambda h, weight, _: h * (1 + torch.randn_like(h) / 4),
+    lambda h, weight, _: h * torch.bernoulli(h.detach().sigmoid()),
+    attention,
+]
+UPDATING = [read_then_update, update_then_read, batch_norm]
+
+
+def generate(seed):
+    rng = random.Random(seed)
+    # A block is (its ops, whether it is a checkpoint region).
+    blocks = [([PURE[0]], False)]
+    for _ in range(rng.randint(3, 6)):
+        if rng.random() < 0.25:
+            blocks.append((rng.choices(PURE, k=2), True))
+        else:
+            blocks.append(([rng.choice(PURE + UPDATING * 2)], False))
+    autocast = seed % 5 == 1
+
+    def run_block(ops, h, weight, buffer):
+        for op in ops:
+            h = op(h, weight, buffer)
+        return h
+
+    def program(h, weights, buffers):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            for (ops, is_region), weight, buffer in zip(blocks, weights, buffers):
+                if is_region:
+                    h = checkpoint(run_block, ops, h, weight, None, use_reentrant=False)
+                else:
+                    h = run_block(ops, h, weight, buffer)
+        return h.float().sin().mean()
+
+    torch.manual_seed(seed)
+    weights = [(torch.randn(WIDTH, WIDTH) / 4).requires_grad_() for _ in blocks]
+    buffers = [torch.rand(2, WIDTH) for _ in blocks]
+    return program, (torch.randn(ROWS, WIDTH), weights, buffers), autocast
+
+
+@instantiate_parametrized_tests
+class TestGeneratedPrograms(BudgetTestCase):
+    @parametrize("seed", range(int(os.environ.get("MEMORY_BUDGET_PROGRAMS", "16"))))
+    def test_gradients_and_size(self, seed):
+        program, args, autocast = generate(seed)
+        options = {
+            "backend": "inductor" if seed % 16 == 15 else "aot_eager",
+            "dynamic": seed % 7 == 2,
+        }
+        # Inductor rounds to bfloat16 only what it stores, and plans differ in that.
+        tolerance = 5e-2 if autocast and options["backend"] == "inductor" else 1e-4
+        full = train_step(program, args, **options)
+        rng = random.Random(seed)
+        for budget, solver in [
+            (0.0, rng.choice(["dp", EXACT])),
+            (rng.uniform(0, 0.4), EXACT),
+            (rng.uniform(0, 1), rng.choice(["dp", "greedy", EXACT])),
+        ]:
+            step = train_step(program, args, budget, solver, **options)
+            self.assertEqual(step.args, full.args, atol=tolerance, rtol=0)
+            for got, want in zip(step.grads, full.grads):
+                self.assertEqual(got is None, want is None)
+                if want is not None:
+                    self.assertLessEqual(
+                        (got - want).norm(), tolerance * want.norm() + 1e-7
+                    )
+            if solver == EXACT and full.size > 0 and not step.warnings:
+                self.assertLessEqual(step.size, budget * full.size)
+
+
+if __name__ == "__main__":
+    run_tests()

@@ -1,0 +1,182 @@
+# Owner(s): ["module: functorch"]
+import functools
+import unittest
+
+from memory_budget_utils import (
+    BACKENDS,
+    BudgetTestCase,
+    count,
+    EXACT,
+    mlp,
+    mlp_args,
+    train_step,
+)
+
+import torch
+import torch.distributed as dist
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
+from torch.utils.checkpoint import (
+    checkpoint,
+    CheckpointPolicy,
+    create_selective_checkpoint_contexts,
+)
+
+
+PLANS = [(0.0, "dp"), (0.0, EXACT), (0.02, "greedy"), (0.4, "dp"), (0.9, EXACT)]
+calls = []
+
+
+@torch.library.custom_op("test_memory_budget_rules::logged", mutates_args=())
+def logged(x: torch.Tensor) -> torch.Tensor:
+    calls.append(x.shape)
+    return x + 1
+
+
+logged.register_fake(torch.empty_like)
+_register_effectful_op(
+    torch.ops.test_memory_budget_rules.logged.default, _EffectType.ORDERED
+)
+
+
+def reads_then_updates(x, weights, buffer):
+    loss = mlp(x * buffer.cos(), weights)
+    buffer.add_(1)
+    return loss
+
+
+def reads_view_then_updates(x, weights, buffer):
+    loss = mlp(x * buffer[3].cos(), weights)
+    buffer[2:5].mul_(3)
+    return loss
+
+
+def updates_then_reads(x, weights, buffer):
+    buffer.add_(1)
+    return mlp(x * buffer.cos(), weights)
+
+
+def has_no_matmul(x, weights, buffer):
+    loss = (weights[0].sum(1) * buffer.cos().cumsum(0)).sin().sum()
+    buffer.add_(1)
+    return loss
+
+
+def buffer_args():
+    x, weights = mlp_args((16, 32, 32))
+    return x, weights, torch.linspace(0, 1, x.numel()).view_as(x)
+
+
+@instantiate_parametrized_tests
+class TestRecomputeRules(BudgetTestCase):
+    def check_against_eager(self, net, args, plans, backend):
+        eager = train_step(net, args, backend=None)
+        for budget, solver in plans:
+            step = train_step(net, args, budget, solver, backend)
+            self.assertEqual(step.grads, eager.grads, atol=1e-4, rtol=1e-4)
+            self.assertEqual(step.args, eager.args)
+
+    @parametrize(
+        "net",
+        [
+            reads_then_updates,
+            reads_view_then_updates,
+            updates_then_reads,
+            has_no_matmul,
+        ],
+        name_fn=lambda net: net.__name__,
+    )
+    @parametrize("in_graph", [True, False])
+    def test_updated_buffer(self, net, in_graph):
+        backend = aot_autograd(
+            fw_compiler=torch._dynamo.backends.debugging.boxed_nop,
+            partition_fn=min_cut_rematerialization_partition,
+            keep_inference_input_mutations=in_graph,
+        )
+        self.check_against_eager(net, buffer_args(), PLANS, backend)
+
+    @parametrize("backend", BACKENDS)
+    def test_saves_a_copy_of_the_buffer_when_that_is_least(self, backend):
+        def net(x, weights, buffer):
+            loss = mlp(x * buffer.cos() + buffer.sin(), weights)
+            buffer.add_(1)
+            return loss
+
+        args = (*mlp_args((16, 32)), torch.linspace(0, 1, 16))
+        self.check_against_eager(net, args, [(0.0, "dp")], backend)
+        self.assertEqual(train_step(net, args, 0.0, backend=backend).held, 16 * 4)
+
+    def test_saves_no_copy_when_less_will_do(self):
+        step = train_step(reads_view_then_updates, buffer_args(), 0.0)
+        self.assertEqual(step.held, 16 * 4)
+
+    def test_updated_input_that_requires_grad(self):
+        @torch.compiler.disable(recursive=False)
+        def outer(x, weights):
+            return inner(x @ weights[0], weights[1:])
+
+        def inner(h, weights):
+            return mlp(h.mul_(2).sin(), weights)
+
+        self.check_against_eager(outer, mlp_args(), PLANS, "aot_eager")
+
+    @parametrize("budget,solver", PLANS)
+    def test_must_save(self, budget, solver):
+        def policy(ctx, op, *args, **kwargs):
+            if op is torch.ops.aten.erfinv.default:
+                return CheckpointPolicy.MUST_SAVE
+            return CheckpointPolicy.PREFER_RECOMPUTE
+
+        contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+
+        def region(x, weight):
+            return (x.sigmoid().erfinv() @ weight).tanh()
+
+        def net(x, weights):
+            h = checkpoint(
+                region, x, weights[0], use_reentrant=False, context_fn=contexts
+            )
+            return mlp(h, weights[1:])
+
+        self.assertEqual(
+            count(train_step(net, mlp_args(), budget, solver), "erfinv"), 0
+        )
+
+    @parametrize("budget,solver", PLANS)
+    def test_side_effect_happens_once(self, budget, solver):
+        calls.clear()
+        train_step(
+            lambda x, weights: mlp(logged(x), weights), mlp_args(), budget, solver
+        )
+        self.assertEqual(len(calls), 1)
+
+    @unittest.skipUnless(dist.is_available(), "needs torch.distributed")
+    @parametrize("budget,solver", PLANS)
+    def test_collective_is_not_replayed(self, budget, solver):
+        from torch.distributed._functional_collectives import all_reduce
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+        self.addCleanup(dist.destroy_process_group)
+
+        def net(x, weights):
+            return mlp(all_reduce(x, "sum", dist.group.WORLD).amax(0, True), weights)
+
+        step = train_step(net, mlp_args(), budget, solver)
+        self.assertEqual(count(step, "all_reduce"), 0)
+        if budget == 0:
+            # The row of maxima, which is less than the collective's own result.
+            self.assertEqual(step.held, 16 * 4)
+
+    def test_budget_0_saves_only_inputs_when_no_rule_applies(self):
+        self.assertEqual(train_step(mlp, mlp_args(), 0.0).held, 0)
+
+
+if __name__ == "__main__":
+    run_tests()

@@ -1,0 +1,195 @@
+"""What the backward pass may not redo, whatever the memory budget.
+
+It may not run an op that is marked MUST_SAVE or has side effects, nor read an input
+that the forward pass has overwritten. A plan that breaks a rule is mended with the
+fewest extra bytes, found by a minimum cut.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import fx
+from torch.utils._ordered_set import OrderedSet
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .. import config
+from .._aot_autograd.descriptors import InputMutationAOTOutput
+from .saved_set import is_checkpointed, trace_backward, viewed_node, wrapped_nodes
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Mapping
+
+    from ..partitioners import NodeInfo
+
+
+aten = torch.ops.aten
+
+# Finite, so that a cut exists even where a checkpoint region leaves no other way.
+_LAST_RESORT = 1 << 80
+
+
+class RecomputeRules:
+    def __init__(
+        self, graph: fx.Graph, node_info: NodeInfo, size_of: Callable[[fx.Node], int]
+    ) -> None:
+        self.graph, self.node_info, self.size_of = graph, node_info, size_of
+        self.banned = OrderedSet(filter(_may_not_rerun, node_info.required_fw_nodes))
+        self.overwritten = _overwritten_inputs(graph, node_info)
+        self._stale = OrderedSet(self.overwritten)
+        for node in graph.nodes:
+            if viewed_node(node) in self._stale:
+                self._stale.add(node)
+
+    def mend(
+        self,
+        saved: Iterable[fx.Node],
+        also_banned: Iterable[fx.Node] = (),
+        rerun_bytes: Mapping[fx.Node, int] | None = None,
+    ) -> list[fx.Node]:
+        """Return what to save so that no banned node runs again.
+
+        Inputs and the values in saved cost nothing. An overwritten input in the
+        result stands for a copy of it. rerun_bytes is what running a node again
+        costs in memory.
+        """
+        banned = self.banned | OrderedSet(also_banned)
+        free = OrderedSet([*self.node_info.inputs, *saved]) - self._stale
+        _, runs = trace_backward(self.graph, self.node_info, free)
+        cut = self._cheapest_cut(runs, banned, rerun_bytes or {})
+        kept = [*free, *cut, *self.overwritten]
+        return trace_backward(self.graph, self.node_info, kept).reads
+
+    def is_broken_by(self, saved: list[fx.Node]) -> bool:
+        reads, runs = trace_backward(self.graph, self.node_info, saved)
+        return any(n in self.banned for n in runs) or any(
+            n in self._stale for n in reads
+        )
+
+    def copy_overwritten(self, saved: list[fx.Node]) -> list[fx.Node]:
+        """Make the backward pass read a copy of each overwritten input in saved."""
+        runs = OrderedSet(trace_backward(self.graph, self.node_info, saved).runs)
+        copies = []
+        for node in filter(self.overwritten.__contains__, saved):
+            readers = [u for u in node.users if u in runs and not _writes_to(u, node)]
+            if not readers:
+                continue
+            last_input = self.graph.find_nodes(op="placeholder")[-1]
+            with self.graph.inserting_after(last_input):
+                copy = self.graph.call_function(aten.clone.default, (node,))
+            copy.meta["val"] = node.meta["val"].detach().clone()
+            for reader in readers:
+                reader.replace_input_with(node, copy)
+            copies.append(copy)
+        return trace_backward(self.graph, self.node_info, saved + copies).reads
+
+    def _cheapest_cut(
+        self,
+        runs: list[fx.Node],
+        banned: OrderedSet[fx.Node],
+        rerun_bytes: Mapping[fx.Node, int],
+    ) -> list[fx.Node]:
+        """Of the cheapest cuts, return the one that leaves the least to run again."""
+        import networkx as nx
+
+        # Node i is the edge 2i -> 2i + 1. An edge without a capacity cannot be cut.
+        network = nx.DiGraph()
+        source, sink = -1, -2
+        network.add_nodes_from([source, sink])
+        index: dict[fx.Node, int] = {}
+        for node in [*self.overwritten, *runs]:
+            is_forward = self.node_info.is_required_fw(node)
+            is_source = node in banned or node in self.overwritten
+            args = [
+                index[arg]
+                for arg in node.all_input_nodes
+                if arg in index and not is_source and not _writes_to(node, arg)
+            ]
+            if not is_forward:
+                network.add_edges_from((2 * arg + 1, sink) for arg in args)
+            elif args or is_source or node in rerun_bytes:
+                i = index[node] = len(index)
+                network.add_edges_from((2 * arg + 1, 2 * i) for arg in args)
+                network.add_edge(2 * i, 2 * i + 1, capacity=self._cost_to_save(node))
+                if is_source:
+                    network.add_edge(source, 2 * i)
+                elif node in rerun_bytes:
+                    network.add_edge(source, 2 * i, capacity=rerun_bytes[node])
+                if self.node_info.is_required_bw(node):
+                    network.add_edge(2 * i + 1, sink)
+        if not network.in_degree(sink):
+            return []
+        _, (forward, _) = nx.minimum_cut(network, source, sink)
+        return [
+            n for n, i in index.items() if 2 * i in forward and 2 * i + 1 not in forward
+        ]
+
+    def _cost_to_save(self, node: fx.Node) -> int:
+        value = node.meta.get("val")
+        if isinstance(value, torch.SymInt):
+            return 1
+        # A view would keep all of its base alive.
+        if not isinstance(value, torch.Tensor) or viewed_node(node) is not None:
+            return _LAST_RESORT << 20
+        return _LAST_RESORT if is_checkpointed(node) else self.size_of(node)
+
+
+def obey_recompute_rules(
+    graph: fx.Graph,
+    node_info: NodeInfo,
+    saved: list[fx.Node],
+    size_of: Callable[[fx.Node], int],
+    *,
+    memory_budget: float,
+) -> list[fx.Node]:
+    """Return saved itself if it breaks no rule. May add copies to the graph."""
+    if memory_budget == 1:
+        return saved
+    rules = RecomputeRules(graph, node_info, size_of)
+    if not rules.is_broken_by(saved):
+        return saved
+    return rules.copy_overwritten(rules.mend(saved))
+
+
+def _may_not_rerun(node: fx.Node) -> bool:
+    if node.op != "call_function" or is_checkpointed(node):
+        return False
+    if node.target is operator.getitem or viewed_node(node) is not None:
+        return False
+    if not isinstance(node.meta.get("val"), (torch.Tensor, tuple, list, dict)):
+        return False
+    parts = [user for user in node.users if user.target is operator.getitem]
+    return any(
+        n.meta.get("recompute") == CheckpointPolicy.MUST_SAVE for n in (node, *parts)
+    ) or any(map(_has_side_effects, (node, *wrapped_nodes(node))))
+
+
+def _has_side_effects(node: fx.Node) -> bool:
+    if node.target is torch.ops.higher_order.with_effects:
+        return True
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return False
+    if node.target.namespace == "_c10d_functional":
+        return not config.unsafe_allow_optimization_of_collectives
+    return node.target._schema.is_mutable
+
+
+def _writes_to(node: fx.Node, target: fx.Node) -> bool:
+    return node.target is aten.copy_.default and node.args[0] is target
+
+
+def _overwritten_inputs(graph: fx.Graph, node_info: NodeInfo) -> OrderedSet[fx.Node]:
+    """An input is overwritten by a copy_ in the graph, or by AOTAutograd after it."""
+    outputs = graph.output_node().meta.get("desc", ())
+    after = [d.mutated_input for d in outputs if isinstance(d, InputMutationAOTOutput)]
+    return OrderedSet(
+        node
+        for node in node_info.inputs
+        if node.meta.get("desc") in after
+        or any(
+            _writes_to(u, node) and not node_info.is_required_bw(u) for u in node.users
+        )
+    )

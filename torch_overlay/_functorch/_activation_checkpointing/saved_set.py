@@ -1,0 +1,91 @@
+"""What follows, in a joint graph, from a choice of values to save."""
+
+from __future__ import annotations
+
+import operator
+from typing import NamedTuple, TYPE_CHECKING
+
+import torch
+from torch import fx
+from torch.utils._ordered_set import OrderedSet
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .. import config
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+
+    from ..partitioners import NodeInfo
+
+
+class Backward(NamedTuple):
+    """The saved values that the backward graph reads and the nodes that it runs."""
+
+    reads: list[fx.Node]
+    runs: list[fx.Node]
+
+
+def trace_backward(
+    graph: fx.Graph, node_info: NodeInfo, saved: Iterable[fx.Node]
+) -> Backward:
+    """Both lists are in graph order."""
+    is_saved = OrderedSet(saved)
+    needed = OrderedSet(node_info.required_bw_nodes)
+    reads, runs = [], []
+    for node in reversed(graph.nodes):
+        if node not in needed or node.op == "output":
+            continue
+        if node in is_saved:
+            reads.append(node)
+        elif node.op != "placeholder":
+            runs.append(node)
+            needed.update(node.all_input_nodes)
+    return Backward(reads[::-1], runs[::-1])
+
+
+def results_of(node: fx.Node) -> list[fx.Node]:
+    """Return the nodes that can be saved in place of node, which may be a tuple."""
+    parts = [user for user in node.users if user.target is operator.getitem]
+    if not parts:
+        return [node]
+    return [result for part in parts for result in results_of(part)]
+
+
+def is_checkpointed(node: fx.Node) -> bool:
+    return node.meta.get("recompute") in (
+        CheckpointPolicy.MUST_RECOMPUTE,
+        CheckpointPolicy.PREFER_RECOMPUTE,
+    )
+
+
+def is_for_inductor() -> bool:
+    """The partitioner is not told its backend, but only Inductor sets this flag."""
+    return config.unlift_effect_tokens
+
+
+def viewed_node(node: fx.Node) -> fx.Node | None:
+    """Return the argument whose memory node shares, if there is one."""
+    base = node.args[0] if node.args else None
+    if node.op != "call_function" or not isinstance(base, fx.Node):
+        return None
+    if node.target is operator.getitem:
+        return base if viewed_node(base) is not None else None
+    if node.target is torch.ops.aten._unsafe_view.default or (
+        isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+    ):
+        return base
+    return None
+
+
+def wrapped_nodes(node: fx.Node) -> Iterator[fx.Node]:
+    """Yield the nodes of every subgraph that a higher-order op calls."""
+    if not isinstance(node.target, torch._ops.HigherOrderOperator):
+        return
+    for arg in node.all_input_nodes:
+        if arg.op == "get_attr" and node.graph.owning_module is not None:
+            module = operator.attrgetter(str(arg.target))(node.graph.owning_module)
+            if isinstance(module, fx.GraphModule):
+                for inner in module.graph.nodes:
+                    yield inner
+                    yield from wrapped_nodes(inner)
