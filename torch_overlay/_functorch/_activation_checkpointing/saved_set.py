@@ -78,7 +78,7 @@ def viewed_node(node: fx.Node) -> fx.Node | None:
     return None
 
 
-def wrapped_nodes(node: fx.Node) -> Iterator[fx.Node]:
+def wrapped_nodes(node: fx.Node, recurse: bool = True) -> Iterator[fx.Node]:
     """Yield the nodes of every subgraph that a higher-order op calls."""
     if not isinstance(node.target, torch._ops.HigherOrderOperator):
         return
@@ -88,4 +88,5 @@ def wrapped_nodes(node: fx.Node) -> Iterator[fx.Node]:
             if isinstance(module, fx.GraphModule):
                 for inner in module.graph.nodes:
                     yield inner
-                    yield from wrapped_nodes(inner)
+                    if recurse:
+                        yield from wrapped_nodes(inner)

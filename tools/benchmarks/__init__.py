@@ -1,0 +1,1 @@
+"""Benchmarks. They need a patched torch; see docs/benchmarks.md."""

@@ -1,0 +1,136 @@
+"""Translates a joint graph into the ops and buffers of peak_simulation.py."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._ordered_set import OrderedSet
+
+from .op_costs import flops, scratch_bytes
+from .peak_simulation import Op, Plan, Step
+from .random_ops import RandomOps
+from .saved_set import is_checkpointed, results_of, trace_backward, viewed_node
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+
+    from torch import fx
+
+    from ..partitioners import NodeInfo
+
+
+class StepGraph:
+    def __init__(
+        self,
+        graph: fx.Graph,
+        node_info: NodeInfo,
+        num_fwd_outputs: int,
+        size_of: Callable[[fx.Node], int],
+        runtime_of: Callable[[fx.Node], float] = flops,
+    ) -> None:
+        self.graph, self.node_info, self._size_of = graph, node_info, size_of
+        self.random = RandomOps(graph, node_info, size_of)
+        self.step = step = Step()
+        # The node behind each op and each buffer, and the buffer behind each node.
+        self.op_nodes: list[fx.Node] = []
+        self.buffer_nodes: list[fx.Node] = []
+        self._buffer: dict[fx.Node, int] = {}
+        self._states: list[int] = []
+        self.symints: list[fx.Node] = []
+        # An empty buffer that stands for "this view has been taken".
+        self._view_taken: dict[fx.Node, int] = {}
+
+        tangents = [n for n in graph.find_nodes(op="placeholder") if "tangents" in n.name]
+        step.fixed_bytes = sum(map(self._bytes, tangents))
+        first_users = OrderedSet(user for node in tangents for user in node.users)
+        outputs = pytree.tree_leaves(graph.output_node().args)
+        gradients = OrderedSet(outputs[num_fwd_outputs:])
+        self._backward_only = OrderedSet(tangents)
+        start = None
+        for node in graph.nodes:
+            if start is None and node in first_users:
+                start = len(step.ops)
+            if (node_info.is_required_bw(node) and node not in gradients) or any(
+                arg in self._backward_only for arg in node.all_input_nodes
+            ):
+                self._backward_only.add(node)
+            if node.op == "call_function":
+                self._add(node, runtime_of, in_place=start is not None)
+        step.backward_start = start or 0
+        step.outputs = self._buffers(outputs[:num_fwd_outputs])
+        step.gradients = self._buffers(gradients)
+        step.required = frozenset(self._states)
+        step.saveable = frozenset(
+            b
+            for b, node in enumerate(self.buffer_nodes)
+            if self._buffer.get(node) == b
+            and isinstance(node.meta.get("val"), torch.Tensor)
+            and node not in self._backward_only
+            and not is_checkpointed(node)
+        )
+
+    def plan_of(self, saved: Iterable[fx.Node]) -> Plan:
+        """A saved view holds its whole base, so it is taken to save the base."""
+        return self._buffers(saved)
+
+    def saved_values(self, plan: Plan) -> list[fx.Node]:
+        tensors = [self.buffer_nodes[b] for b in plan.difference(self._states)]
+        saved = [*self.node_info.inputs, *self.symints, *tensors]
+        return trace_backward(self.graph, self.node_info, saved).reads
+
+    def _buffers(self, nodes: Iterable[fx.Node]) -> Plan:
+        return frozenset(self._buffer[node] for node in nodes if node in self._buffer)
+
+    def _bytes(self, node: fx.Node) -> int:
+        holds_tensors = isinstance(node.meta.get("val"), (torch.Tensor, tuple, list, dict))
+        return self._size_of(node) if holds_tensors else 0
+
+    def _new_buffer(self, node: fx.Node, size: int) -> int:
+        self.buffer_nodes.append(node)
+        self.step.sizes.append(size)
+        return len(self.step.sizes) - 1
+
+    def _emit(self, node: fx.Node, op: Op) -> None:
+        self.op_nodes.append(node)
+        self.step.ops.append(op)
+
+    def _add(
+        self, node: fx.Node, runtime_of: Callable[[fx.Node], float], in_place: bool
+    ) -> None:
+        in_forward = self.node_info.is_required_fw(node)
+        in_backward = node in self._backward_only
+        if isinstance(node.meta.get("val"), torch.SymInt) and not in_backward:
+            self.symints.append(node)
+            return
+        args = node.all_input_nodes
+        reads = [m[a] for m in (self._buffer, self._view_taken) for a in args if a in m]
+        if (base := viewed_node(node)) is not None:
+            if base in self._buffer:
+                self._buffer[node] = self._buffer[base]
+                # Taking a view in the backward pass is what sets off a recomputation.
+                if in_place and not in_forward and not in_backward:
+                    taken = self._view_taken[node] = self._new_buffer(node, 0)
+                    self._emit(node, Op(tuple(reads), (taken,), 0, 0, False, False))
+            return
+        if node.target is operator.getitem:
+            return
+
+        if node in self.random.replayable:
+            state = self._new_buffer(node, self.random.replayable[node])
+            self._states.append(state)
+            self._emit(node, Op((), (state,), 0, 0, False, False))
+            reads.append(state)
+        writes, scratch = [], 0
+        if not (isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable):
+            for result in results_of(node):
+                self._buffer[result] = self._new_buffer(result, self._bytes(result))
+                writes.append(self._buffer[result])
+            unused = self._bytes(node) - sum(self.step.sizes[b] for b in writes)
+            scratch = max(unused, 0) + scratch_bytes(node)
+        runtime = runtime_of(node) if in_forward else 0
+        op = Op(tuple(dict.fromkeys(reads)), tuple(writes), scratch, runtime, in_forward, in_backward)
+        self._emit(node, op)
