@@ -99,6 +99,13 @@ def train_step(
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             step.loss = fn(*step.args)
         step.loss.backward()
+
+    def rerun():
+        for tensor in tensors:
+            tensor.grad = None
+        fn(*step.args).backward()
+
+    step.rerun = rerun
     step.next_draw = torch.rand(())
     step.grads = [t.grad for t in tensors if t.requires_grad]
     step.warnings = [str(w.message) for w in caught if "budget" in str(w.message)]

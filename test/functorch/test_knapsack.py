@@ -23,6 +23,7 @@ from torch._functorch._activation_checkpointing import (
     hirschberg,
     hirschberg_profiles,
     hirschberg_tensors,
+    knapsack_reductions,
 )
 from torch._functorch._activation_checkpointing.knapsack import (
     dp_knapsack,
@@ -116,6 +117,7 @@ def rows_as(form):
             set_to(hirschberg_profiles, "_LONGEST_LIST", 2)
             set_to(hirschberg_tensors, "_CHUNK", 37)
             set_to(hirschberg, "_FIRST_CORE", 3)
+            set_to(knapsack_reductions, "_MANY_KINDS", 0)
         if form == "sparse":
             set_to(hirschberg_tensors, "MAX_CELLS", 0)
         if form == "mixed":

@@ -66,9 +66,7 @@ def run_rank(rank, folder):
     results = []
     for budget in (1.0, 0.3):
         ddp = nn.parallel.DistributedDataParallel(copy.deepcopy(model))
-        step = train_step(
-            ddp, (x,), budget, EXACT
-        )
+        step = train_step(ddp, (x,), budget, EXACT)
         results.append((step.saved, step.held, [p.grad for p in ddp.parameters()]))
     torch.save(results, Path(folder, f"{rank}.pt"))
     dist.destroy_process_group()

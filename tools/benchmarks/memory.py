@@ -49,7 +49,9 @@ class Measurement:
 
 
 @contextlib.contextmanager
-def watch_partitioner(result: Measurement, attention_is_item: bool = False) -> Iterator[None]:
+def watch_partitioner(
+    result: Measurement, attention_is_item: bool = False
+) -> Iterator[None]:
     """Fill in result from the graphs that are compiled meanwhile."""
     registry = flop_counter.flop_registry
     # Some releases count attention's FLOPs only on CUDA.
@@ -109,6 +111,8 @@ def measure(workload: Workload, backend: str, **settings: Any) -> Measurement:
     allocations = [e for e in events if e.name() == "[memory]"]
     allocations.sort(key=lambda event: event.start_ns())
     result.peak = max(itertools.accumulate(event.nbytes() for event in allocations))
-    result.gradients = [p.grad for p in workload.model.parameters() if p.grad is not None]
+    result.gradients = [
+        p.grad for p in workload.model.parameters() if p.grad is not None
+    ]
     workload.model.zero_grad()
     return result

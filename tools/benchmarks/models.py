@@ -88,12 +88,19 @@ def _transformer_block(width: int, is_llama: bool, p: float) -> nn.Module:
     )
 
 
-def _squared_output(model: nn.Module, x: Tensor, blocks: Iterable[nn.Module]) -> Workload:
+def _squared_output(
+    model: nn.Module, x: Tensor, blocks: Iterable[nn.Module]
+) -> Workload:
     return Workload(model, lambda: model(x).square().mean(), blocks)
 
 
 def transformer(
-    is_llama: bool, batch: int, length: int, p: float, layers: int = 32, width: int = 128
+    is_llama: bool,
+    batch: int,
+    length: int,
+    p: float,
+    layers: int = 32,
+    width: int = 128,
 ) -> Workload:
     blocks = [_transformer_block(width, is_llama, p) for _ in range(layers)]
     x = torch.randn(batch, length, width)
@@ -142,7 +149,9 @@ class UNet(nn.Module):
 
         pairs = list(zip((3, *widths), widths))
         self.down = nn.ModuleList(block(a, b) for a, b in pairs)
-        self.grow = nn.ModuleList(nn.ConvTranspose2d(b, a, 2, 2) for a, b in pairs[:0:-1])
+        self.grow = nn.ModuleList(
+            nn.ConvTranspose2d(b, a, 2, 2) for a, b in pairs[:0:-1]
+        )
         self.up = nn.ModuleList(block(2 * a, a) for a, _ in pairs[:0:-1])
         self.head = nn.Conv2d(widths[0], 3, 1)
 
@@ -170,7 +179,9 @@ def hugging_face(model: Any, blocks: Iterable[nn.Module], **inputs: Tensor) -> W
 def t5(p: float, batch: int = 8, length: int = 128, **sizes: int) -> Workload:
     from transformers import T5Config, T5ForConditionalGeneration
 
-    config = T5Config(dropout_rate=p, use_cache=False, decoder_start_token_id=0, **sizes)
+    config = T5Config(
+        dropout_rate=p, use_cache=False, decoder_start_token_id=0, **sizes
+    )
     model = T5ForConditionalGeneration(config)
     return hugging_face(
         model,

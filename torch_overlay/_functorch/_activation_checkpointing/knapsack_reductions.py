@@ -24,6 +24,7 @@ Kind: TypeAlias = tuple[int, int, int, int]
 # Kinds are minor if together they are worth this many times less than any other.
 _MINOR_GAP = 64
 _MAX_MAJOR_SOLVES = 4
+_MANY_KINDS = 256
 
 
 def solve(kinds: list[Kind], capacity: int, workspace: Workspace) -> dict[int, int]:
@@ -31,6 +32,36 @@ def solve(kinds: list[Kind], capacity: int, workspace: Workspace) -> dict[int, i
 
     Weights and values must be positive.
     """
+    if len(kinds) < _MANY_KINDS:
+        return _solve_by_tiers(kinds, capacity, workspace)
+    taken, doubtful = _settle(kinds, capacity)
+    room = capacity - sum([weight * count for weight, _, count, _ in taken])
+    counts = _solve_by_tiers(doubtful, room, workspace)
+    return counts | {tag: count for _, _, count, tag in taken}
+
+
+def _settle(kinds: list[Kind], capacity: int) -> tuple[list[Kind], list[Kind]]:
+    """Return the kinds that every optimum takes whole, and those in doubt.
+
+    The search applies the same bound, but this spares bundling a long list.
+    """
+    room, greedy, pivot = capacity, 0, (1, 0)
+    for weight, value, count, _ in by_ratio(kinds):
+        if weight * count > room:
+            count = room // weight
+            pivot = pivot if pivot[1] else (weight, value)
+        room -= weight * count
+        greedy += value * count
+    gains = [value * pivot[0] - weight * pivot[1] for weight, value, _, _ in kinds]
+    slack = capacity * pivot[1] - greedy * pivot[0]
+    slack += sum([gain * kind[2] for gain, kind in zip(gains, kinds) if gain > 0])
+    taken = [kind for gain, kind in zip(gains, kinds) if gain > slack]
+    return taken, [kind for gain, kind in zip(gains, kinds) if -slack <= gain <= slack]
+
+
+def _solve_by_tiers(
+    kinds: list[Kind], capacity: int, workspace: Workspace
+) -> dict[int, int]:
     major, minor, minor_total = _split_off_minor(kinds)
     if not minor:
         return _Bundles(kinds).solve(capacity, workspace)

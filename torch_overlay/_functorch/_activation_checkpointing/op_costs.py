@@ -83,7 +83,9 @@ def scratch_bytes(node: fx.Node) -> int:
         # Operands are cast to the result's type first.
         dtype = results[0].dtype
         if dtype.is_floating_point and op is not aten.masked_fill:
-            scratch += dtype.itemsize * sum(_numel(x) for x in inputs if x.dtype != dtype)
+            scratch += dtype.itemsize * sum(
+                _numel(x) for x in inputs if x.dtype != dtype
+            )
     return max(scratch, 0)
 
 
@@ -101,7 +103,9 @@ def _convolution_bytes(node: fx.Node) -> int:
         return max(blocked + w + o, (3 if transposed else 2) * o)
     image_grad = i if args[10][0] else 0
     is_strided = not transposed and any(step != 1 for step in args[4])
-    return max(image_grad + max(o + blocked, w) + w, (3 if is_strided else 2) * image_grad)
+    return max(
+        image_grad + max(o + blocked, w) + w, (3 if is_strided else 2) * image_grad
+    )
 
 
 def _hint(size: Any) -> int:
@@ -145,4 +149,6 @@ def _is_contiguous(x: torch.Tensor) -> bool:
             for k, (size, step) in enumerate(order)
         )
 
-    return is_packed(dims) or (len(dims) > 3 and is_packed([dims[0], *dims[2:], dims[1]]))
+    return is_packed(dims) or (
+        len(dims) > 3 and is_packed([dims[0], *dims[2:], dims[1]])
+    )

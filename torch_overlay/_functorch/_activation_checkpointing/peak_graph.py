@@ -12,7 +12,13 @@ from torch.utils._ordered_set import OrderedSet
 from .op_costs import flops, scratch_bytes
 from .peak_simulation import Op, Plan, Step
 from .random_ops import RandomOps
-from .saved_set import is_checkpointed, results_of, trace_backward, viewed_node
+from .saved_set import (
+    is_checkpointed,
+    is_for_inductor,
+    results_of,
+    trace_backward,
+    viewed_node,
+)
 
 
 if TYPE_CHECKING:
@@ -21,6 +27,10 @@ if TYPE_CHECKING:
     from torch import fx
 
     from ..partitioners import NodeInfo
+
+
+# Inductor's realize_acc_reads_threshold.
+_MAX_FUSED_READS = 8
 
 
 class StepGraph:
@@ -43,8 +53,12 @@ class StepGraph:
         self.symints: list[fx.Node] = []
         # An empty buffer that stands for "this view has been taken".
         self._view_taken: dict[fx.Node, int] = {}
+        # The buffers that a sum stands for until it is in fact computed.
+        self._terms: dict[fx.Node, list[int]] = {}
 
-        tangents = [n for n in graph.find_nodes(op="placeholder") if "tangents" in n.name]
+        tangents = [
+            n for n in graph.find_nodes(op="placeholder") if "tangents" in n.name
+        ]
         step.fixed_bytes = sum(map(self._bytes, tangents))
         first_users = OrderedSet(user for node in tangents for user in node.users)
         outputs = pytree.tree_leaves(graph.output_node().args)
@@ -86,7 +100,9 @@ class StepGraph:
         return frozenset(self._buffer[node] for node in nodes if node in self._buffer)
 
     def _bytes(self, node: fx.Node) -> int:
-        holds_tensors = isinstance(node.meta.get("val"), (torch.Tensor, tuple, list, dict))
+        holds_tensors = isinstance(
+            node.meta.get("val"), (torch.Tensor, tuple, list, dict)
+        )
         return self._size_of(node) if holds_tensors else 0
 
     def _new_buffer(self, node: fx.Node, size: int) -> int:
@@ -118,6 +134,14 @@ class StepGraph:
             return
         if node.target is operator.getitem:
             return
+        reads += [b for arg in args for b in self._terms.get(arg, ())]
+        if (
+            in_backward
+            and len(reads) < _MAX_FUSED_READS
+            and _is_fused_partial_sum(node)
+        ):
+            self._terms[node] = reads
+            return
 
         if node in self.random.replayable:
             state = self._new_buffer(node, self.random.replayable[node])
@@ -125,12 +149,28 @@ class StepGraph:
             self._emit(node, Op((), (state,), 0, 0, False, False))
             reads.append(state)
         writes, scratch = [], 0
-        if not (isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable):
+        if not (
+            isinstance(node.target, torch._ops.OpOverload)
+            and node.target._schema.is_mutable
+        ):
             for result in results_of(node):
                 self._buffer[result] = self._new_buffer(result, self._bytes(result))
                 writes.append(self._buffer[result])
             unused = self._bytes(node) - sum(self.step.sizes[b] for b in writes)
             scratch = max(unused, 0) + scratch_bytes(node)
         runtime = runtime_of(node) if in_forward else 0
-        op = Op(tuple(dict.fromkeys(reads)), tuple(writes), scratch, runtime, in_forward, in_backward)
+        op = Op(
+            tuple(dict.fromkeys(reads)),
+            tuple(writes),
+            scratch,
+            runtime,
+            in_forward,
+            in_backward,
+        )
         self._emit(node, op)
+
+
+def _is_fused_partial_sum(node: fx.Node) -> bool:
+    """Inductor adds up a shared tensor's gradients at once, holding every term."""
+    add = torch.ops.aten.add.Tensor
+    return is_for_inductor() and [n.target for n in (node, *node.users)] == [add, add]

@@ -60,8 +60,11 @@ class Moves:
             if cover <= self._step.saveable:
                 yield cover
             links = [
-                b for b in sorted(cover) if len(readers[b]) == 1
-                and ops[readers[b][0]].in_forward and not ops[readers[b][0]].runtime
+                b
+                for b in sorted(cover)
+                if len(readers[b]) == 1
+                and ops[readers[b][0]].in_forward
+                and not ops[readers[b][0]].runtime
             ]
             if not links:
                 return
@@ -134,7 +137,9 @@ class Moves:
     def fill(self, trace: Trace, items: list[_Item], level: int) -> Plan:
         """Add to a plan what saves the most runtime with usage staying under level."""
         highest = [0, *itertools.accumulate(trace.usage, max)]
-        rooms = {item.position: max(level - highest[item.position], 0) for item in items}
+        rooms = {
+            item.position: max(level - highest[item.position], 0) for item in items
+        }
         chosen = []
         for _ in range(_MAX_REPAIRS):
             if not items:
@@ -172,7 +177,9 @@ class Moves:
             yield frozenset(kept)
         yield from (plan - {b} for b in cheap)
         replayed = [
-            b for i in trace.order[: top + 1] for b in step.ops[i].writes
+            b
+            for i in trace.order[: top + 1]
+            for b in step.ops[i].writes
             if b in read_later and b in step.saveable and b not in plan
         ]
         yield from (plan | {b} for b in sorted(replayed, key=lambda b: -step.sizes[b]))
@@ -196,5 +203,7 @@ def _pack(items: list[_Item], capacity: int) -> list[_Item]:
     sizes: list[float] = [item.size for item in items]
     runtimes = [item.runtime for item in items]
     with bounded_work(_KNAPSACK_WORK):
-        _, chosen, _ = dp_knapsack_sliding_hirschberg(sizes, runtimes, capacity, scale=1)
+        _, chosen, _ = dp_knapsack_sliding_hirschberg(
+            sizes, runtimes, capacity, scale=1
+        )
     return [items[k] for k in chosen]

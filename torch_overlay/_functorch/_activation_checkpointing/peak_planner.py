@@ -17,6 +17,7 @@ from .peak_budget import format_bytes, parse_peak_budget
 from .peak_graph import StepGraph
 from .peak_search import search
 from .recompute_rules import RecomputeRules
+from .saved_set import is_for_inductor
 
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 # Each stock plan takes a min-cut, so a large graph gets only the first few.
 _STOCK_BUDGETS = (0.15, 0.3, 0.5, 0.1, 0.2, 0.4, 0.05, 0.7)
 _STOCK_NODE_VISITS = 10_000
+_INDUCTOR_SPARE_BUFFERS = 3
 
 
 class Partitioner(NamedTuple):
@@ -70,9 +72,13 @@ class PeakPlanner:
             self.graph, self.node_info, self.num_fwd_outputs, size_of, self._runtime
         )
         sized_by_data = filter(_is_sized_by_data, self.node_info.required_fw_nodes)
-        least = self._rules.mend(model.symints, [*model.random.unrepeatable, *sized_by_data])
+        least = self._rules.mend(
+            model.symints, [*model.random.unrepeatable, *sized_by_data]
+        )
         model.step.required |= model.plan_of(least)
-        model.step.fixed_bytes += sum(size_of(n) for n in least if n in self._rules.overwritten)
+        model.step.fixed_bytes += sum(
+            size_of(n) for n in least if n in self._rules.overwritten
+        )
         return model
 
     @functools.cached_property
@@ -84,11 +90,39 @@ class PeakPlanner:
     @functools.cached_property
     def candidates(self) -> list[Outcome]:
         seeds = [self._saved, self._at_budget_1, *self._stock_plans()]
-        return search(self.model.step, [self.model.plan_of(saved) for saved in seeds])
+        found = search(self.model.step, [self.model.plan_of(saved) for saved in seeds])
+        return [*map(self.with_headroom, found)]
+
+    @functools.cached_property
+    def _peak_at_budget_1(self) -> int:
+        plan = self.model.plan_of(self._at_budget_1)
+        return self.model.step.simulate(plan).outcome.peak
+
+    @functools.cached_property
+    def _headroom(self) -> int:
+        if not is_for_inductor():
+            return 0
+        step = self.model.step
+        sizes = sorted(
+            step.sizes[b] for op in step.ops if op.runtime for b in op.writes
+        )
+        # Not the largest, which in a language model is the logits and occurs once.
+        return _INDUCTOR_SPARE_BUFFERS * min(sizes[-2:] or [max(step.sizes, default=0)])
+
+    def with_headroom(self, outcome: Outcome) -> Outcome:
+        """Allow for Inductor, whose fused kernels hold several results at a time.
+
+        Its schedule is made after ours. The allowance fades out towards the plan at
+        budget 1, which recomputes too little to need one.
+        """
+        if not self._headroom:
+            return outcome
+        saving = max(self._peak_at_budget_1 - outcome.peak, 0)
+        return outcome._replace(peak=outcome.peak + min(self._headroom, saving // 2))
 
     def choose(self) -> list[fx.Node]:
         budget = parse_peak_budget(config.activation_peak_memory_budget)
-        limit = budget.in_bytes(self._predict(self._at_budget_1).peak)
+        limit = budget.in_bytes(self._peak_at_budget_1)
         current = self._predict(self._saved)
         if self._memory_budget == 1 and current.peak <= limit:
             best = current
@@ -100,7 +134,9 @@ class PeakPlanner:
 
     def _best_within(self, limit: int, current: Outcome) -> Outcome:
         fitting = [outcome for outcome in self.candidates if outcome.peak <= limit]
-        setting = f"activation_peak_memory_budget={config.activation_peak_memory_budget!r}"
+        setting = (
+            f"activation_peak_memory_budget={config.activation_peak_memory_budget!r}"
+        )
         if not fitting:
             lowest = min(self.candidates, key=lambda outcome: outcome[:3])
             warnings.warn(
@@ -112,7 +148,9 @@ class PeakPlanner:
             return lowest
         if self._memory_budget < 1:
             size_of, sizes = self.partitioner.size_of, self.model.step.sizes
-            total = sum(map(size_of, self._at_budget_1)) - sum(map(size_of, self.node_info.inputs))
+            total = sum(map(size_of, self._at_budget_1)) - sum(
+                map(size_of, self.node_info.inputs)
+            )
             both = [
                 outcome
                 for outcome in fitting
@@ -127,10 +165,13 @@ class PeakPlanner:
                     stacklevel=2,
                 )
             fitting = both or fitting
-        return min(fitting, key=lambda o: (o.runtime, o != current, o.rewritten, o.peak))
+        return min(
+            fitting, key=lambda o: (o.runtime, o != current, o.rewritten, o.peak)
+        )
 
     def _predict(self, saved: list[fx.Node]) -> Outcome:
-        return self.model.step.simulate(self.model.plan_of(saved)).outcome
+        trace = self.model.step.simulate(self.model.plan_of(saved))
+        return self.with_headroom(trace.outcome)
 
     def _runtime(self, node: fx.Node) -> float:
         """Ops without FLOPs count as free, and are told apart by what they write."""
@@ -155,7 +196,9 @@ class PeakPlanner:
         items = [node for node in banned if node in runtime_of]
         sizes: list[float] = [tools.size_of(node) for node in items]
         runtimes = [max(runtime_of[node].runtime, 1) for node in items]
-        total = sum(map(tools.size_of, self._at_budget_1)) - sum(map(tools.size_of, info.inputs))
+        total = sum(map(tools.size_of, self._at_budget_1)) - sum(
+            map(tools.size_of, info.inputs)
+        )
         for budget in _STOCK_BUDGETS[: _STOCK_NODE_VISITS // len(graph.nodes)]:
             with bounded_work():
                 _, _, dropped = dp_knapsack_sliding_hirschberg(

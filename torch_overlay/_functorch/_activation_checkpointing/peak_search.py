@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 
 # In simulated ops: a few seconds.
-_WORK = 4_000_000
-_MIN_SIMULATIONS = 300
+_WORK = 2_000_000
+_MIN_SIMULATIONS = 250
 _MAX_SIMULATIONS = 6000
 _FIRST_LEVELS = (0, 1 / 16, 1 / 4, 1 / 2, 1)
 _FINEST_GAP = 0.001
@@ -109,7 +109,9 @@ class _Search:
             for outcome in self.front[::-1]:
                 if outcome.plan not in pending:
                     self.effort -= 1
-                    pending[outcome.plan] = self.moves.neighbors(self.step.simulate(outcome.plan))
+                    pending[outcome.plan] = self.moves.neighbors(
+                        self.step.simulate(outcome.plan)
+                    )
                 untried = (p for p in pending[outcome.plan] if p not in self.tried)
                 for plan in itertools.islice(untried, 1):
                     self.judge(plan)

@@ -44,7 +44,10 @@ def log_plan(planner: PeakPlanner, saved: list[fx.Node]) -> None:
     if not _is_logged():
         return
     model = StepGraph(
-        planner.graph, planner.node_info, planner.num_fwd_outputs, planner.partitioner.size_of
+        planner.graph,
+        planner.node_info,
+        planner.num_fwd_outputs,
+        planner.partitioner.size_of,
     )
     step = model.step
     outcome, order, _ = step.simulate(model.plan_of(saved))
@@ -53,7 +56,7 @@ def log_plan(planner: PeakPlanner, saved: list[fx.Node]) -> None:
     lines = [
         f"Memory plan for {_graph_name()}",
         f"  saved for backward: {format_bytes(sum(step.sizes[b] for b in outcome.plan))}",
-        f"  predicted peak:     {format_bytes(outcome.peak)}",
+        f"  predicted peak:     {format_bytes(planner.with_headroom(outcome).peak)}",
         f"  FLOPs recomputed:   {outcome.runtime / (total or 1):.1%} of the forward pass",
         *_by_module("saved", model, outcome.plan),
         *_by_module("recomputed", model, rerun),
@@ -85,7 +88,9 @@ def write_tradeoff(planner: PeakPlanner) -> None:
         for peak, saved, share in [*points[:-1:stride], points[-1]]
     ]
     head = f"{'peak':>14}{'saved':>14}{'recomputed':>12}"
-    log.info("Trade-off, in full in %s.csv\n%s", folder / name, "\n".join([head, *table]))
+    log.info(
+        "Trade-off, in full in %s.csv\n%s", folder / name, "\n".join([head, *table])
+    )
 
 
 def _graph_name() -> str:

@@ -71,6 +71,8 @@ def keep_random_draws(
 ) -> bool:
     """Extend saved_values, and tag the ops to replay. Return whether there are any."""
     ops = RandomOps(graph, node_info, size_of)
+    if not ops.replayable and not ops.unrepeatable:
+        return False
     results = [result for node in ops.unrepeatable for result in results_of(node)]
     saved = dict.fromkeys(saved_values + saved_sym_nodes)
     reads, runs = trace_backward(graph, node_info, [*saved, *results])

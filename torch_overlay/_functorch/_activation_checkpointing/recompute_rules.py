@@ -81,6 +81,8 @@ class RecomputeRules:
             with self.graph.inserting_after(last_input):
                 copy = self.graph.call_function(aten.clone.default, (node,))
             copy.meta["val"] = node.meta["val"].detach().clone()
+            # Every node needs this for solve_min_cut.
+            copy.dist_from_bw = node.dist_from_bw  # type: ignore[attr-defined]
             for reader in readers:
                 reader.replace_input_with(node, copy)
             copies.append(copy)

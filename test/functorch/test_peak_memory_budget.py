@@ -1,0 +1,270 @@
+# Owner(s): ["module: functorch"]
+import functools
+import itertools
+import math
+import re
+from unittest import mock
+
+from memory_budget_utils import BudgetTestCase, count, mlp, mlp_args, train_step
+
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+from torch._functorch._activation_checkpointing import peak_search
+from torch._functorch._activation_checkpointing.peak_budget import parse_peak_budget
+from torch._functorch._activation_checkpointing.peak_simulation import Op, Step
+from torch._inductor.utils import fresh_cache
+from torch.profiler import profile, ProfilerActivity
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
+from torch.utils.checkpoint import checkpoint
+
+
+def block(x, up, down, p=0.0):
+    h = F.gelu(F.layer_norm(x, x.shape[-1:]) @ up) @ down
+    return x + (F.dropout(h, p) if p else h)
+
+
+def stack(x, weights, block=block):
+    for up, down in weights:
+        x = block(x, up, down)
+    return x.square().mean()
+
+
+def stack_args(layers=6):
+    torch.manual_seed(0)
+    shapes = [(32, 96), (96, 32)]
+    weights = [
+        [(torch.randn(s) / 8).requires_grad_() for s in shapes] for _ in range(layers)
+    ]
+    return torch.randn(1024, 32), weights
+
+
+def skips(x, weights):
+    kept = []
+    for weight in weights[:3]:
+        x = F.conv2d(x, weight, padding=1).tanh()
+        kept.append(x)
+    for weight in weights[3:]:
+        x = F.silu(F.conv2d(x, weight, padding=1) + kept.pop())
+    return x.square().mean()
+
+
+def skips_args():
+    torch.manual_seed(0)
+    weights = [(torch.randn(16, 16, 3, 3) / 12).requires_grad_() for _ in range(6)]
+    return torch.randn(4, 16, 32, 32), weights
+
+
+NETS = {
+    "stack": (stack, stack_args),
+    "dropout": (
+        functools.partial(stack, block=functools.partial(block, p=0.2)),
+        stack_args,
+    ),
+    "skips": (skips, skips_args),
+}
+
+
+def measured_step(net, args, peak=None, backend="aot_eager", **settings):
+    """Like train_step, with the peak of a second step as the allocator saw it."""
+    step = train_step(
+        net, args, backend=backend, activation_peak_memory_budget=peak, **settings
+    )
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        step.rerun()
+    events = [
+        e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"
+    ]
+    events.sort(key=lambda event: event.start_ns())
+    step.peak = max(itertools.accumulate(event.nbytes() for event in events))
+    return step
+
+
+@instantiate_parametrized_tests
+class TestSetting(BudgetTestCase):
+    @parametrize(
+        "setting,size",
+        [
+            (8e9, 8 * 10**9),
+            (4096, 4096),
+            ("8e9", 8 * 10**9),
+            ("8GiB", 8 << 30),
+            ("8 GB", 8 * 10**9),
+            ("512mib", 512 << 20),
+            ("1.5G", 15 * 10**8),
+            ("1B", 1),
+            (0.25, 250),
+            ("0.25", 250),
+            (1, 1000),
+            (0, 0),
+        ],
+        name_fn=lambda setting, _: re.sub(r"\W", "_", repr(setting)),
+    )
+    def test_accepts(self, setting, size):
+        self.assertTrue(parse_peak_budget(setting).in_bytes(1000) == size)
+
+    def test_rejects(self):
+        for setting in (
+            -1,
+            math.nan,
+            math.inf,
+            True,
+            "",
+            "GB",
+            "8 gigs",
+            "1,5G",
+            "-1G",
+            [1],
+        ):
+            with self.assertRaisesRegex(ValueError, "8GiB"):
+                parse_peak_budget(setting)
+
+    def test_compile_shows_the_accepted_forms(self):
+        with self.assertRaisesRegex(RuntimeError, "'lots', but must be .*8GiB"):
+            train_step(mlp, mlp_args(), activation_peak_memory_budget="lots")
+
+    @torch._inductor.config.patch(fx_graph_cache=True, fx_graph_remote_cache=False)
+    def test_is_in_the_cache_key(self):
+        def hits(peak):
+            counters.clear()
+            settings = {
+                "activation_peak_memory_budget": peak,
+                "enable_autograd_cache": True,
+            }
+            train_step(
+                lambda x, w: (x @ w[0]).sum(),
+                mlp_args(),
+                backend="inductor",
+                **settings,
+            )
+            return counters["aot_autograd"]["autograd_cache_hit"]
+
+        with fresh_cache():
+            self.assertEqual([*map(hits, ["1GB", "2GB", "1GB"])], [0, 0, 1])
+
+
+class TestSimulation(BudgetTestCase):
+    def test_worked_example(self):
+        # a = f(); b = g(a); loss = h(b); then da = g'(b) and dx = f'(da, a).
+        a, b, loss, da, dx = range(5)
+        step = Step(
+            ops=[
+                Op((), (a,), 0, 7, True, False),
+                Op((a,), (b,), 0, 3, True, False),
+                Op((b,), (loss,), 0, 0, True, False),
+                Op((b,), (da,), 50, 0, False, True),
+                Op((da, a), (dx,), 0, 0, False, True),
+            ],
+            sizes=[100, 200, 1, 100, 10],
+            backward_start=3,
+            outputs=frozenset([loss]),
+            gradients=frozenset([dx]),
+        )
+        for plan, usage, runtime in [
+            ([a, b], [451, 211], 0),
+            ([b], [351, 201, 211], 7),
+            ([], [101, 301, 451, 211], 10),
+        ]:
+            trace = step.simulate(frozenset(plan))
+            self.assertEqual(trace.usage, usage)
+            self.assertEqual(trace.outcome[:2], (max(usage), runtime))
+
+
+@instantiate_parametrized_tests
+class TestPeakBudget(BudgetTestCase):
+    def setUp(self):
+        super().setUp()
+        self.addCleanup(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        shorter_search = mock.patch.object(peak_search, "_MAX_SIMULATIONS", 400)
+        shorter_search.start()
+        self.addCleanup(shorter_search.stop)
+
+    @parametrize("name", list(NETS))
+    def test_measured_peak_fits_and_falls(self, name):
+        net, args = NETS[name][0], NETS[name][1]()
+        full, lowest = measured_step(net, args), measured_step(net, args, 0)
+        (message,) = lowest.warnings
+        floor = int(re.search(r"\((\d+) bytes\)", message)[1])
+        self.assertLess(floor, 0.8 * full.peak)
+        peaks = [full.peak]
+        for limit in ((floor + full.peak) // 2, floor):
+            step = measured_step(net, args, limit)
+            self.assertEqual(step.warnings, [])
+            self.assertLessEqual(step.peak, 1.02 * limit)
+            self.assertEqual(step.grads, full.grads)
+            peaks.append(step.peak)
+        self.assertEqual(peaks, sorted(peaks, reverse=True))
+
+    def test_inductor(self):
+        net, args = NETS["dropout"][0], stack_args()
+        full = measured_step(net, args, backend="inductor")
+        limit = int(0.75 * full.peak)
+        step = measured_step(net, args, limit, "inductor")
+        self.assertEqual(step.warnings, [])
+        self.assertLessEqual(step.peak, 1.1 * limit)
+        self.assertEqual(step.grads, full.grads)
+
+    def test_is_as_good_as_checkpoints_and_stock_budgets(self):
+        wrapped = functools.partial(checkpoint, block, use_reentrant=False)
+        rivals = [measured_step(functools.partial(stack, block=wrapped), stack_args())]
+        rivals += [measured_step(stack, stack_args(), budget=b) for b in (0.05, 0.3)]
+        for rival in rivals:
+            step = measured_step(stack, stack_args(), rival.peak)
+            self.assertEqual(step.warnings, [])
+            self.assertLessEqual(count(step, "aten.mm"), count(rival, "aten.mm"))
+
+    @parametrize("peak", [1, "1TB"])
+    def test_a_roomy_budget_keeps_the_default_plan(self, peak):
+        step = train_step(stack, stack_args(2), activation_peak_memory_budget=peak)
+        self.assertEqual(step.saved, train_step(stack, stack_args(2)).saved)
+
+    def test_both_budgets_hold(self):
+        full = measured_step(stack, stack_args())
+        step = measured_step(stack, stack_args(), 0.7, budget=0.2)
+        self.assertEqual(step.warnings, [])
+        self.assertLessEqual(step.size, 0.2 * full.size)
+        self.assertLessEqual(step.peak, 0.7 * full.peak)
+
+    def test_the_peak_wins_a_conflict(self):
+        full = measured_step(stack, stack_args())
+        step = measured_step(stack, stack_args(), 0.5, budget=0.0)
+        self.assertRegex("".join(step.warnings), "meets both")
+        self.assertLessEqual(step.peak, 0.5 * full.peak)
+
+    @parametrize("peak", [0, 0.9, "1TB"])
+    def test_keeps_the_rules(self, peak):
+        def net(x, weights, buffer):
+            h = checkpoint(block, x * buffer.cos(), *weights[0], use_reentrant=False)
+            loss = stack(h, weights[1:]) + (weights[0][1][0] * buffer.sin()).sum()
+            buffer.add_(1)
+            return loss
+
+        args = (*stack_args(3), torch.rand(32))
+        step = train_step(net, args, activation_peak_memory_budget=peak)
+        self.assertEqual(step.grads, train_step(net, args, backend=None).grads)
+        # Two gradients for each of six products, less the input's, and one product
+        # that the checkpoint region must run again.
+        self.assertGreaterEqual(count(step, "aten.mm"), 12)
+
+    def test_dynamic_shapes_and_graph_breaks(self):
+        def net(x, weights):
+            first = stack(x, weights[:3])
+            torch._dynamo.graph_break()
+            return first + stack(x[x[:, 0] > 0], weights[3:])
+
+        eager = train_step(net, stack_args(), backend=None)
+        with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+            step = train_step(
+                net, stack_args(), dynamic=True, activation_peak_memory_budget=0
+            )
+        self.assertEqual(len(step.warnings), 2)
+        self.assertEqual(step.grads, eager.grads)
+
+
+if __name__ == "__main__":
+    run_tests()

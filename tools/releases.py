@@ -1,0 +1,133 @@
+"""Applies, tests and reverts on real wheels, one temporary environment at a time."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+from torch_knapsack.series import parse_version, Patch, PatchSet, show
+from torch_knapsack.target import find_target
+
+
+class Environment:
+    def __init__(self, folder: Path, release: str, patch_set: PatchSet) -> None:
+        self.folder, self.root = folder, patch_set.root
+        venv.create(folder / "venv", with_pip=True)
+        wanted = f"torch=={release}", "-r", "requirements-test.txt", "."
+        self.check("pip", "install", "--quiet", "--no-compile", *wanted)
+
+    def run(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        python = "Scripts/python.exe" if os.name == "nt" else "bin/python"
+        variables = os.environ | {
+            "PYTHONPATH": "",
+            # Bytecode goes elsewhere, so that the comparison can cover every file.
+            "PYTHONPYCACHEPREFIX": str(self.folder / "bytecode"),
+            "TORCHINDUCTOR_CACHE_DIR": str(self.folder / "inductor"),
+        }
+        return subprocess.run(
+            [self.folder / "venv" / python, "-m", *arguments],
+            cwd=self.root,
+            env=variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    def check(self, *arguments: str) -> None:
+        if (result := self.run(*arguments)).returncode:
+            sys.exit(f"{' '.join(arguments)} failed:\n{result.stdout}")
+
+    def test(self, *arguments: str, should_pass: bool = True) -> tuple[bool, str]:
+        """Return whether the tests did as they should, and pytest's totals."""
+        result = self.run("pytest", "-q", "--tb=short", "-W", "ignore", *arguments)
+        as_expected = result.returncode in ((0,) if should_pass else (1, 2))
+        if not as_expected:
+            print(result.stdout, file=sys.stderr)
+        last_line = result.stdout.strip().splitlines()[-1]
+        return as_expected, ", ".join(re.findall(r"\d+ [a-z]+", last_line))
+
+    def digests(self) -> dict[Path, bytes]:
+        torch = find_target(self.folder / "venv").root / "torch"
+        return {
+            path: hashlib.sha256(path.read_bytes()).digest() if path.is_file() else b""
+            for path in torch.rglob("*")
+        }
+
+    def apply_only(self, patches: list[Patch], release: str) -> None:
+        source = self.folder / "source"
+        for part in ("patches", "torch_overlay", "test"):
+            shutil.copytree(self.root / part, source / part, dirs_exist_ok=True)
+        lines = [f"releases: {release}", *(f"{patch.name}.patch" for patch in patches)]
+        (source / "patches/series").write_text("\n".join(lines))
+        self.check("torch_knapsack", "apply", "--source", str(source))
+
+
+def check_release(environment: Environment, release: str, jobs: str) -> bool:
+    before = environment.digests()
+    environment.check("torch_knapsack", "apply")
+    environment.check("torch_knapsack", "status")
+    passed, totals = environment.test("test/functorch", "-n", jobs)
+    environment.check("torch_knapsack", "revert")
+    is_same = environment.digests() == before
+    print(
+        f"| {release} | {totals} | {'identical' if is_same else 'DIFFERS'} |",
+        flush=True,
+    )
+    return passed and is_same
+
+
+def check_concerns(environment: Environment, release: str, jobs: str) -> bool:
+    """Each concern's tests must fail without it, and pass with only it."""
+    patch_set, results = PatchSet(), []
+    version = parse_version(release)
+    for lead in patch_set.for_release(version):
+        if lead.concern != lead.name:
+            continue
+        tests = [path for path in lead.adds if Path(path).name.startswith("test_")]
+        patches = patch_set.with_requirements(lead.name, version)
+        environment.apply_only([p for p in patches if p.concern != lead.name], release)
+        failed, without = environment.test(*tests, "-x", should_pass=False)
+        environment.apply_only(patches, release)
+        passed, alone = environment.test(*tests, "-n", jobs)
+        print(f"| {release} {lead.name} | {without} | {alone} |", flush=True)
+        results += [failed, passed]
+    return all(results)
+
+
+def main() -> int:
+    patch_set = PatchSet()
+    known = [show(release) for release in patch_set.releases]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("releases", nargs="*", help="default: all in patches/series")
+    parser.add_argument("--jobs", default="auto", help="test processes")
+    parser.add_argument(
+        "--each-concern",
+        action="store_true",
+        help="test each concern alone and absent (default: on the newest release)",
+    )
+    args = parser.parse_args()
+    if args.each_concern:
+        check, releases = check_concerns, args.releases or known[-1:]
+        print("| Concern | Without it, to the first failure | With it alone |")
+    else:
+        check, releases = check_release, args.releases or known
+        print("| Release | Tests after apply | Files after revert |")
+    print("|---|---|---|", flush=True)
+    results = []
+    for release in releases:
+        with tempfile.TemporaryDirectory() as folder:
+            environment = Environment(Path(folder), release, patch_set)
+            results.append(check(environment, release, args.jobs))
+    return not all(results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
