@@ -18,7 +18,7 @@ def main() -> int:
         # mypy reports nothing inside site-packages, so torch is linked from outside.
         Path(folder, "torch").symlink_to(target.root / "torch")
         command = [
-            *(sys.executable, "-m", "mypy", "--follow-imports=silent"),
+            *(sys.executable, "-m", "mypy"),
             f"--config-file={patch_set.root / 'pyproject.toml'}",
             f"--cache-dir={patch_set.root / '.mypy_cache'}",
             str(patch_set.root / "tools"),

@@ -46,7 +46,7 @@ class TestReport(BudgetTestCase):
     def test_report_matches_the_graphs(self, setting):
         self.switch_on()
         with self.assertLogs(LOG) as logs:
-            step = run(**{setting: 0.7})
+            step = run(**{setting: 0.45})
         (report,) = logs.output
         rerun = count(step, "aten.mm") - 16
         self.assertGreater(rerun, 0)

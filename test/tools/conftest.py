@@ -81,7 +81,7 @@ class Sandbox:
         return SimpleNamespace(code=code, out=out, err=err)
 
     def refuses(self, command, *options):
-        """Return the message, having checked that it is one line and all that happened."""
+        """Check that one line of error is all that happens, and return it."""
         before = self.snapshot(), self.snapshot(self.source)
         result = self.run(command, *options)
         assert (result.code, result.out, result.err.count("\n")) == (2, "", 1)

@@ -107,7 +107,7 @@ def measure(workload: Workload, backend: str, **settings: Any) -> Measurement:
     torch.manual_seed(0)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         step().backward()
-    events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = profiler.profiler.kineto_results.events()
     allocations = [e for e in events if e.name() == "[memory]"]
     allocations.sort(key=lambda event: event.start_ns())
     result.peak = max(itertools.accumulate(event.nbytes() for event in allocations))

@@ -109,7 +109,8 @@ def main() -> int:
             asked = row.get("asked") if row["reachable"] else None
             print(
                 f"{name:11}{row['kind']:11}{row['why']:20}{row['peak'] / 1e6:7.1f} MB"
-                f"{row['recomputed']:7.1%} recomputed, error {row['gradient_error']:.0e}",
+                f"{row['recomputed']:7.1%} recomputed",
+                f"error {row['gradient_error']:.0e}",
                 f"{row['peak'] / asked:.3f} of what was asked" if asked else "",
                 "" if row["reachable"] else "lowest found",
                 *(problem.upper() for problem in problems(row, args.backend)),

@@ -24,7 +24,10 @@ def plan(workload: Workload, backend: str, budget: float, solver: str) -> Measur
     def inductor_without_kernels(module: Any, inputs: Any) -> Any:
         from torch._inductor.compile_fx import compile_fx
 
-        return compile_fx(module, inputs, lambda gm, args, **_: boxed_nop(gm, args))
+        def interpret(graph: Any, args: Any, **_: Any) -> Any:
+            return boxed_nop(graph, args)
+
+        return compile_fx(module, inputs, interpret)
 
     result = Measurement()
     torch._dynamo.reset()

@@ -95,9 +95,8 @@ def by_ratio(kinds: list[Kind]) -> list[Kind]:
     """Sort by falling value per weight, exactly; then lightest and latest first."""
     # Unequal ratios differ by at least 1 / (w1 * w2), so their keys differ.
     bits = max(map(itemgetter(0), kinds), default=0).bit_length()
-    return sorted(
-        kinds[::-1], key=lambda k: k[0] - ((k[1] << 2 * bits) // k[0] << bits)
-    )
+    ordered = sorted(kinds, key=lambda k: ((k[1] << 2 * bits) // k[0] << bits) - k[0])
+    return ordered[::-1]
 
 
 def fractional_bound(kinds: list[Kind], capacity: int) -> int:

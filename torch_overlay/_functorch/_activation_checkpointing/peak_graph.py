@@ -6,6 +6,7 @@ import operator
 from typing import TYPE_CHECKING
 
 import torch
+from torch.types import py_sym_types
 from torch.utils import _pytree as pytree
 from torch.utils._ordered_set import OrderedSet
 
@@ -100,10 +101,9 @@ class StepGraph:
         return frozenset(self._buffer[node] for node in nodes if node in self._buffer)
 
     def _bytes(self, node: fx.Node) -> int:
-        holds_tensors = isinstance(
-            node.meta.get("val"), (torch.Tensor, tuple, list, dict)
+        return (
+            0 if isinstance(node.meta.get("val"), py_sym_types) else self._size_of(node)
         )
-        return self._size_of(node) if holds_tensors else 0
 
     def _new_buffer(self, node: fx.Node, size: int) -> int:
         self.buffer_nodes.append(node)

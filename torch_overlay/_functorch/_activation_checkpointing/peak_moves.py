@@ -15,7 +15,7 @@ from .knapsack_limits import bounded_work
 
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Set
+    from collections.abc import Container, Iterator
 
     from .peak_simulation import Plan, Step, Trace
 
@@ -107,7 +107,7 @@ class Moves:
         # (price, weight so far, buffers that cross, index of the cut before)
         best: list[tuple[float, int, dict[int, float], int]] = [(0, 0, {}, -1)]
         for _, weight, crossing in [*narrowest, (0, points[-1][1], {})]:
-            options = []
+            options: list[tuple[float, int]] = []
             for k in reversed(range(len(best))):
                 price, start, earlier, _ = best[k]
                 if options and weight - start > limit:
@@ -186,7 +186,7 @@ class Moves:
         yield from (plan - {b} for b in idle)
         yield from (plan | item.buffers for item in self.items(trace))
 
-    def _is_cheap(self, buffer: int, plan: Set[int]) -> bool:
+    def _is_cheap(self, buffer: int, plan: Container[int]) -> bool:
         """Whether it follows from the rest of plan without an expensive op."""
         stack, seen = [buffer], {buffer}
         while stack:

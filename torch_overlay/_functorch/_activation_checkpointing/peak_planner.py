@@ -15,9 +15,10 @@ from .knapsack_limits import bounded_work
 from .op_costs import flops
 from .peak_budget import format_bytes, parse_peak_budget
 from .peak_graph import StepGraph
+from .peak_schedule import mark_backward
 from .peak_search import search
 from .recompute_rules import RecomputeRules
-from .saved_set import is_for_inductor
+from .saved_set import is_for_inductor, lenient
 
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class Partitioner(NamedTuple):
 
 
 class PeakPlanner:
-    """saved is what memory_budget alone would save. Nothing is worked out until asked."""
+    """saved is what memory_budget alone would save. All work is done on demand."""
 
     def __init__(
         self,
@@ -58,7 +59,8 @@ class PeakPlanner:
         partitioner: Partitioner,
     ) -> None:
         self.graph, self.node_info = graph, node_info
-        self.num_fwd_outputs, self.partitioner = num_fwd_outputs, partitioner
+        self.num_fwd_outputs = num_fwd_outputs
+        self.partitioner = partitioner._replace(size_of=lenient(partitioner.size_of))
         self._saved, self._memory_budget = saved, memory_budget
 
     @functools.cached_property
@@ -86,6 +88,13 @@ class PeakPlanner:
         if self._memory_budget == 1:
             return self._saved
         return self.partitioner.choose(self.graph, self.node_info, 1)
+
+    @functools.cached_property
+    def _budget_range(self) -> int:
+        """The bytes that an activation_memory_budget of 1 stands for."""
+        size_of = self.partitioner.size_of
+        inputs = sum(map(size_of, self.node_info.inputs))
+        return sum(map(size_of, self._at_budget_1)) - inputs
 
     @functools.cached_property
     def candidates(self) -> list[Outcome]:
@@ -128,6 +137,7 @@ class PeakPlanner:
             best = current
         else:
             best = self._best_within(limit, current)
+            mark_backward(self.graph)
         if best == current and not self._rules.is_broken_by(self._saved):
             return self._saved
         return self._rules.copy_overwritten(self.model.saved_values(best.plan))
@@ -147,10 +157,7 @@ class PeakPlanner:
             )
             return lowest
         if self._memory_budget < 1:
-            size_of, sizes = self.partitioner.size_of, self.model.step.sizes
-            total = sum(map(size_of, self._at_budget_1)) - sum(
-                map(size_of, self.node_info.inputs)
-            )
+            sizes, total = self.model.step.sizes, self._budget_range
             both = [
                 outcome
                 for outcome in fitting
@@ -196,9 +203,7 @@ class PeakPlanner:
         items = [node for node in banned if node in runtime_of]
         sizes: list[float] = [tools.size_of(node) for node in items]
         runtimes = [max(runtime_of[node].runtime, 1) for node in items]
-        total = sum(map(tools.size_of, self._at_budget_1)) - sum(
-            map(tools.size_of, info.inputs)
-        )
+        total = self._budget_range
         for budget in _STOCK_BUDGETS[: _STOCK_NODE_VISITS // len(graph.nodes)]:
             with bounded_work():
                 _, _, dropped = dp_knapsack_sliding_hirschberg(

@@ -77,6 +77,7 @@ class _Search:
         for cuts in dict.fromkeys([frozenset(), *self.moves.segmentations()]):
             base = self.step.simulate(cuts)
             items = self.moves.items(base)
+            make: Callable[[int], Plan]
             if cuts:
                 low, make = base.outcome.peak, partial(self.moves.fill, base, items)
             else:

@@ -37,7 +37,7 @@ def is_report_wanted() -> bool:
 
 
 def _is_logged() -> bool:
-    return torch._logging._internal.log_state.is_artifact_enabled("memory_plan")
+    return bool(torch._logging._internal.log_state.is_artifact_enabled("memory_plan"))
 
 
 def log_plan(planner: PeakPlanner, saved: list[fx.Node]) -> None:
@@ -53,11 +53,13 @@ def log_plan(planner: PeakPlanner, saved: list[fx.Node]) -> None:
     outcome, order, _ = step.simulate(model.plan_of(saved))
     rerun = [b for i in order if step.ops[i].in_forward for b in step.ops[i].writes]
     total = sum(op.runtime for op in step.ops)
+    saved_bytes = sum(step.sizes[b] for b in outcome.plan)
+    share = outcome.runtime / (total or 1)
     lines = [
         f"Memory plan for {_graph_name()}",
-        f"  saved for backward: {format_bytes(sum(step.sizes[b] for b in outcome.plan))}",
+        f"  saved for backward: {format_bytes(saved_bytes)}",
         f"  predicted peak:     {format_bytes(planner.with_headroom(outcome).peak)}",
-        f"  FLOPs recomputed:   {outcome.runtime / (total or 1):.1%} of the forward pass",
+        f"  FLOPs recomputed:   {share:.1%} of the forward pass",
         *_by_module("saved", model, outcome.plan),
         *_by_module("recomputed", model, rerun),
     ]

@@ -17,7 +17,7 @@ from .knapsack_bytes import bytes_allowed
 from .knapsack_limits import bounded_work
 from .random_ops import RandomOps
 from .recompute_rules import RecomputeRules
-from .saved_set import results_of, trace_backward
+from .saved_set import lenient, results_of, trace_backward
 
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ class SavedBudget:
         size_of: Callable[[fx.Node], int],
         plan_at_budget_1: Callable[[], list[fx.Node]],
     ) -> None:
+        size_of = lenient(size_of)
         self._graph, self._node_info, self._size_of = graph, node_info, size_of
         self._budget, self._plan_at_budget_1 = float(budget), plan_at_budget_1
         self._rules = RecomputeRules(graph, node_info, size_of)
@@ -110,7 +111,7 @@ class SavedBudget:
         """Keep the knapsack's items in the fewest bytes; drop some only if need be."""
         required = self._rules.banned.union(self._random.unrepeatable)
         runtimes = [0 if n in required else t for n, t in zip(items, runtimes)]
-        sizes = [self._size_of(node) for node in items]
+        sizes: list[float] = [self._size_of(node) for node in items]
         capacity = allowed
         for retry in range(_MAX_RETRIES + 1):
             if retry == _MAX_RETRIES:
@@ -123,7 +124,7 @@ class SavedBudget:
             excess = self._bytes(plan) - allowed
             if excess <= 0:
                 return plan
-            capacity = max(0, sum(sizes[i] for i in kept) - excess)
+            capacity = max(0, int(sum(sizes[i] for i in kept)) - excess)
         return None
 
     def _keeping(self, nodes: list[fx.Node]) -> list[fx.Node]:

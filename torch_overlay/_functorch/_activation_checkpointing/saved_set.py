@@ -7,6 +7,7 @@ from typing import NamedTuple, TYPE_CHECKING
 
 import torch
 from torch import fx
+from torch.types import py_sym_types
 from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -14,7 +15,7 @@ from .. import config
 
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
+    from collections.abc import Callable, Iterable, Iterator
 
     from ..partitioners import NodeInfo
 
@@ -52,6 +53,17 @@ def results_of(node: fx.Node) -> list[fx.Node]:
     return [result for part in parts for result in results_of(part)]
 
 
+def lenient(size_of: Callable[[fx.Node], int]) -> Callable[[fx.Node], int]:
+    """Wrap size_of, which refuses inputs such as script objects, to count them as 0."""
+
+    def size(node: fx.Node) -> int:
+        value = node.meta.get("val")
+        has_size = isinstance(value, (torch.Tensor, tuple, list, dict, *py_sym_types))
+        return size_of(node) if has_size else 0
+
+    return size
+
+
 def is_checkpointed(node: fx.Node) -> bool:
     return node.meta.get("recompute") in (
         CheckpointPolicy.MUST_RECOMPUTE,
@@ -60,7 +72,7 @@ def is_checkpointed(node: fx.Node) -> bool:
 
 
 def is_for_inductor() -> bool:
-    """The partitioner is not told its backend, but only Inductor sets this flag."""
+    """The partitioner is not told its backend, but Inductor sets this flag."""
     return config.unlift_effect_tokens
 
 

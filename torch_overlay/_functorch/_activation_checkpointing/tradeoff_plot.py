@@ -35,7 +35,8 @@ def tradeoff_svg(title: str, points: list[tuple[int, float]]) -> str:
         'font-family="sans-serif" font-size="13" text-anchor="middle">',
         f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="white"/>',
         f'<path d="{"".join(grid)}" stroke="#ddd"/>',
-        f'<path d="{start}{stairs}H{_RIGHT}" fill="none" stroke="#06c" stroke-width="2"/>',
+        f'<path d="{start}{stairs}H{_RIGHT}" fill="none" stroke="#06c" '
+        'stroke-width="2"/>',
         *(text(x(t), _BOTTOM + 18, f"{t:g}") for t in x_ticks),
         *(text(_LEFT - 22, y(t) + 4, f"{t:g}%") for t in y_ticks),
         text(_WIDTH / 2, _TOP - 16, f"Recomputation against peak memory: {title}"),
