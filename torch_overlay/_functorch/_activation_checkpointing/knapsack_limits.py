@@ -22,29 +22,33 @@ log = logging.getLogger(__name__)
 COMPILE_WORK = 1 << 31
 _FINEST_GRID = 1 << 20
 
-_max_work: ContextVar[int | None] = ContextVar("knapsack_max_work", default=None)
+_bound: ContextVar[tuple[int, int] | None] = ContextVar("knapsack_bound", default=None)
 
 
 @contextlib.contextmanager
-def bounded_work(max_work: int = COMPILE_WORK) -> Iterator[None]:
+def bounded_work(
+    max_work: int = COMPILE_WORK, log_level: int = logging.WARNING
+) -> Iterator[None]:
     """Within this, a solve that needs more work returns a near-optimal set."""
-    token = _max_work.set(max_work)
+    token = _bound.set((max_work, log_level))
     try:
         yield
     finally:
-        _max_work.reset(token)
+        _bound.reset(token)
 
 
 def solve_within_limits(kinds: list[Kind], capacity: int) -> dict[int, int]:
-    max_work = _max_work.get()
-    if max_work is None:
+    if (bound := _bound.get()) is None:
         return solve(kinds, capacity, Workspace())
+    max_work, log_level = bound
     with contextlib.suppress(KnapsackTooHardError):
         return solve(kinds, capacity, Workspace(max_work))
-    return _approximate(kinds, capacity, max_work)
+    return _approximate(kinds, capacity, max_work, log_level)
 
 
-def _approximate(kinds: list[Kind], capacity: int, max_work: int) -> dict[int, int]:
+def _approximate(
+    kinds: list[Kind], capacity: int, max_work: int, log_level: int
+) -> dict[int, int]:
     """Solve on a grid with weights rounded up, so that the set still fits."""
     grid = max(1, min(_FINEST_GRID, max_work // (8 * len(kinds))))
     unit = -(-capacity // grid)
@@ -56,7 +60,8 @@ def _approximate(kinds: list[Kind], capacity: int, max_work: int) -> dict[int, i
         key=lambda result: result[0],
     )
     bound = fractional_bound(kinds, capacity)
-    log.warning(
+    log.log(
+        log_level,
         "The activation knapsack is too hard to solve exactly, so sizes were rounded "
         "up to multiples of %d. The plan fits, and saves at most %.3g%% less runtime "
         "than the best one.",

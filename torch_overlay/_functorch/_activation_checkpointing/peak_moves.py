@@ -8,6 +8,7 @@ much is replayed at a time. The knapsack decides what else to keep.
 from __future__ import annotations
 
 import itertools
+import logging
 from typing import NamedTuple, TYPE_CHECKING
 
 from .knapsack import dp_knapsack_sliding_hirschberg
@@ -202,7 +203,8 @@ class Moves:
 def _pack(items: list[_Item], capacity: int) -> list[_Item]:
     sizes: list[float] = [item.size for item in items]
     runtimes = [item.runtime for item in items]
-    with bounded_work(_KNAPSACK_WORK):
+    # One of many candidates, so a near-optimal one is no news.
+    with bounded_work(_KNAPSACK_WORK, logging.DEBUG):
         _, chosen, _ = dp_knapsack_sliding_hirschberg(
             sizes, runtimes, capacity, scale=1
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import warnings
 from typing import NamedTuple, TYPE_CHECKING
 
@@ -205,7 +206,7 @@ class PeakPlanner:
         runtimes = [max(runtime_of[node].runtime, 1) for node in items]
         total = self._budget_range
         for budget in _STOCK_BUDGETS[: _STOCK_NODE_VISITS // len(graph.nodes)]:
-            with bounded_work():
+            with bounded_work(log_level=logging.DEBUG):
                 _, _, dropped = dp_knapsack_sliding_hirschberg(
                     sizes, runtimes, max(0, int(budget * total)), scale=1
                 )
