@@ -26,11 +26,12 @@ def train(
     workload = hugging_face(model, [], input_ids=tokens, labels=tokens)
     result = measure(workload, backend, **settings)
     # measure has compiled this function, so these steps run the same plan.
-    step = torch.compile(workload.loss, backend=backend)
+    step = torch.compile(workload.loss, backend=backend, fullgraph=True)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
     losses = []
     for _ in range(STEPS):
-        loss = step()
+        with torch.compiler.set_stance("fail_on_recompile"):
+            loss = step()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -48,6 +49,8 @@ def main() -> int:
     torch.manual_seed(0)
     sizes = {"n_layer": 6, "n_embd": 128, "n_head": 4, "n_positions": 128}
     model = GPT2LMHeadModel(GPT2Config(vocab_size=512, use_cache=False, **sizes))
+    # Left unset, it is logged about in the forward pass, which breaks the graph.
+    model.loss_type = "ForCausalLM"
     tokens = torch.randint(512, (8, 128))
 
     plans = [("saved", 1.0), ("saved", 0.5), ("saved", 0.2), ("saved", 0.05)]

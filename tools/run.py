@@ -37,7 +37,11 @@ MODULES = {
 
 
 def python(*arguments: str | Path, folder: Path = ROOT) -> None:
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tools")}
+    environment = os.environ | {
+        "PYTHONPATH": str(ROOT / "tools"),
+        # The profiler, which measures memory, would announce each start and stop.
+        "KINETO_LOG_LEVEL": "6",
+    }
     command = [PYTHON, *arguments]
     if code := subprocess.run(command, cwd=folder, env=environment).returncode:
         sys.exit(code)

@@ -97,7 +97,7 @@ def measure(workload: Workload, backend: str, **settings: Any) -> Measurement:
     """Compile with the given torch._functorch.config settings and run two steps."""
     result = Measurement()
     torch._dynamo.reset()
-    step = torch.compile(workload.loss, backend=backend)
+    step = torch.compile(workload.loss, backend=backend, fullgraph=True)
     with (
         config.patch(enable_autograd_cache=False, **settings),
         watch_partitioner(result, workload.attention_is_item),
