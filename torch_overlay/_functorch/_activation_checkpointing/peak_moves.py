@@ -185,7 +185,14 @@ class Moves:
         ]
         yield from (plan | {b} for b in sorted(replayed, key=lambda b: -step.sizes[b]))
         yield from (plan - {b} for b in idle)
-        yield from (plan | item.buffers for item in self.items(trace))
+        items = self.items(trace)
+        yield from (plan | item.buffers for item in items)
+        for item in sorted(items, key=lambda item: -item.runtime / max(item.size, 1)):
+            yield from (
+                plan - {b} | item.buffers
+                for b in idle
+                if step.sizes[b] >= item.size / 2
+            )
 
     def _is_cheap(self, buffer: int, plan: Container[int]) -> bool:
         """Whether it follows from the rest of plan without an expensive op."""

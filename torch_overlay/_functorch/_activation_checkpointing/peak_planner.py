@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-import logging
 import warnings
 from typing import NamedTuple, TYPE_CHECKING
 
 import torch
 from torch.utils._ordered_set import OrderedSet
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import config
-from .knapsack import dp_knapsack_sliding_hirschberg
-from .knapsack_limits import bounded_work
+from .knapsack import dp_knapsack
 from .op_costs import flops
 from .peak_budget import format_bytes, parse_peak_budget
 from .peak_graph import StepGraph
@@ -200,16 +199,17 @@ class PeakPlanner:
         )
         saved, banned = tools.min_cut(graph, info, options)
         yield saved
-        runtime_of = dict(zip(self.model.op_nodes, self.model.step.ops))
-        items = [node for node in banned if node in runtime_of]
-        sizes: list[float] = [tools.size_of(node) for node in items]
-        runtimes = [max(runtime_of[node].runtime, 1) for node in items]
-        total = self._budget_range
+        if self._budget_range <= 0:
+            return
+        ops = dict(zip(self.model.op_nodes, self.model.step.ops))
+        items = sorted(
+            filter(ops.__contains__, banned), key=tools.size_of, reverse=True
+        )
+        shares = [tools.size_of(node) / self._budget_range for node in items]
+        runtimes = [ops[node].runtime or 1 for node in items]
         for budget in _STOCK_BUDGETS[: _STOCK_NODE_VISITS // len(graph.nodes)]:
-            with bounded_work(log_level=logging.DEBUG):
-                _, _, dropped = dp_knapsack_sliding_hirschberg(
-                    sizes, runtimes, max(0, int(budget * total)), scale=1
-                )
+            with _disable_current_modes():
+                _, _, dropped = dp_knapsack(shares, runtimes, budget)
             if dropped:
                 dont_ban = OrderedSet(items[i] for i in dropped)
                 yield tools.min_cut(graph, info, options, dont_ban)[0]

@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from .peak_simulation import Outcome, Plan, Step
 
 
-# In simulated ops: a few seconds.
-_WORK = 2_000_000
+# Simulations, times the square of the ops. A large graph repeats its layers, so the
+# sweep does well on it with few, and a small one needs its neighbors tried.
+_EFFORT = 8 * 10**9
 _MIN_SIMULATIONS = 250
 _MAX_SIMULATIONS = 6000
 _FIRST_LEVELS = (0, 1 / 16, 1 / 4, 1 / 2, 1)
@@ -55,7 +56,7 @@ class _Search:
         self.step, self.moves = step, Moves(step)
         self.tried: dict[Plan, Outcome] = {}
         self.front: list[Outcome] = []
-        affordable = _WORK // max(len(step.ops), 1)
+        affordable = _EFFORT // max(len(step.ops), 1) ** 2
         self.effort = min(max(affordable, _MIN_SIMULATIONS), _MAX_SIMULATIONS)
 
     def judge(self, plan: Plan) -> Outcome:
