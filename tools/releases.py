@@ -30,6 +30,7 @@ class Environment:
             "PYTHONPATH": "",
             # Bytecode goes elsewhere, so that the comparison can cover every file.
             "PYTHONPYCACHEPREFIX": str(self.folder / "bytecode"),
+            "PYTHONDONTWRITEBYTECODE": "",
             "TORCHINDUCTOR_CACHE_DIR": str(self.folder / "inductor"),
         }
         return subprocess.run(
