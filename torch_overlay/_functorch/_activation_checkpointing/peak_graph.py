@@ -23,7 +23,7 @@ from .saved_set import (
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Callable, Container, Iterable
 
     from torch import fx
 
@@ -42,9 +42,10 @@ class StepGraph:
         num_fwd_outputs: int,
         size_of: Callable[[fx.Node], int],
         runtime_of: Callable[[fx.Node], float] = flops,
+        copied_inputs: Container[fx.Node] = (),
     ) -> None:
         self.graph, self.node_info, self._size_of = graph, node_info, size_of
-        self.random = RandomOps(graph, node_info, size_of)
+        self._random = RandomOps(graph, node_info, size_of)
         self.step = step = Step()
         # The node behind each op and each buffer, and the buffer behind each node.
         self.op_nodes: list[fx.Node] = []
@@ -75,6 +76,8 @@ class StepGraph:
                 self._backward_only.add(node)
             if node.op == "call_function":
                 self._add(node, runtime_of, in_place=start is not None)
+            elif node in copied_inputs:
+                self._buffer[node] = self._made_in_forward(node, self._bytes(node))
         step.backward_start = start or 0
         step.outputs = self._buffers(outputs[:num_fwd_outputs])
         step.gradients = self._buffers(gradients)
@@ -110,6 +113,12 @@ class StepGraph:
         self.step.sizes.append(size)
         return len(self.step.sizes) - 1
 
+    def _made_in_forward(self, node: fx.Node, size: int) -> int:
+        """Add a buffer that is not in the graph yet: a state or an input's copy."""
+        buffer = self._new_buffer(node, size)
+        self._emit(node, Op((), (buffer,), 0, 0, False, False))
+        return buffer
+
     def _emit(self, node: fx.Node, op: Op) -> None:
         self.op_nodes.append(node)
         self.step.ops.append(op)
@@ -143,10 +152,9 @@ class StepGraph:
             self._terms[node] = reads
             return
 
-        if node in self.random.replayable:
-            state = self._new_buffer(node, self.random.replayable[node])
+        if node in self._random.replayable:
+            state = self._made_in_forward(node, self._random.replayable[node])
             self._states.append(state)
-            self._emit(node, Op((), (state,), 0, 0, False, False))
             reads.append(state)
         writes, scratch = [], 0
         if not (

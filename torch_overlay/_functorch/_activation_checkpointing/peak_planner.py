@@ -17,6 +17,7 @@ from .peak_budget import format_bytes, parse_peak_budget
 from .peak_graph import StepGraph
 from .peak_schedule import mark_backward
 from .peak_search import search
+from .random_ops import RandomOps
 from .recompute_rules import RecomputeRules
 from .saved_set import is_for_inductor, lenient
 
@@ -69,18 +70,18 @@ class PeakPlanner:
 
     @functools.cached_property
     def model(self) -> StepGraph:
-        size_of = self.partitioner.size_of
-        model = StepGraph(
-            self.graph, self.node_info, self.num_fwd_outputs, size_of, self._runtime
-        )
-        sized_by_data = filter(_is_sized_by_data, self.node_info.required_fw_nodes)
+        graph, info, size_of = self.graph, self.node_info, self.partitioner.size_of
+        forward = info.required_fw_nodes
+        symints = [n for n in forward if isinstance(n.meta.get("val"), torch.SymInt)]
+        banned = RandomOps(graph, info, size_of).unrepeatable
         least = self._rules.mend(
-            model.symints, [*model.random.unrepeatable, *sized_by_data]
+            symints, [*banned, *filter(_is_sized_by_data, forward)]
+        )
+        copied = self._rules.overwritten.intersection(least)
+        model = StepGraph(
+            graph, info, self.num_fwd_outputs, size_of, self._runtime, copied
         )
         model.step.required |= model.plan_of(least)
-        model.step.fixed_bytes += sum(
-            size_of(n) for n in least if n in self._rules.overwritten
-        )
         return model
 
     @functools.cached_property
@@ -202,9 +203,8 @@ class PeakPlanner:
         if self._budget_range <= 0:
             return
         ops = dict(zip(self.model.op_nodes, self.model.step.ops))
-        items = sorted(
-            filter(ops.__contains__, banned), key=tools.size_of, reverse=True
-        )
+        items = [node for node in banned if node in ops and node.op == "call_function"]
+        items.sort(key=tools.size_of, reverse=True)
         shares = [tools.size_of(node) / self._budget_range for node in items]
         runtimes = [ops[node].runtime or 1 for node in items]
         for budget in _STOCK_BUDGETS[: _STOCK_NODE_VISITS // len(graph.nodes)]:

@@ -55,7 +55,7 @@ class Step:
     saveable: Plan = frozenset()
     # Saved in every plan, because a rule forbids recomputing them.
     required: Plan = frozenset()
-    # Incoming gradients and copies of overwritten inputs.
+    # The gradients that flow in.
     fixed_bytes: int = 0
 
     def simulate(self, plan: Plan) -> Trace:
