@@ -84,6 +84,17 @@ class TestSavedBudget(BudgetTestCase):
         self.assertEqual(step.grads, full.grads)
         self.assertEqual(step.warnings, [])
 
+    def test_keeps_an_item_that_has_several_results(self):
+        def net(x, weights):
+            return widening(x, weights) + (x @ weights[0]).max(0).values.sin().sum()
+
+        args = widening_args()
+        full = train_step(net, args)
+        step = train_step(net, args, 0.7, EXACT)
+        self.assertLessEqual(step.size, 0.7 * full.size)
+        self.assertEqual(count(step, "max.dim"), 0)
+        self.assertEqual(step.grads, full.grads)
+
     def test_other_solvers_keep_their_plan_and_log_the_overrun(self):
         full = train_step(widening, widening_args())
         with self.assertLogs(LOG) as logs:

@@ -48,6 +48,8 @@ PURE = [
     lambda h, weight, _: F.layer_norm(h, (WIDTH,), weight[0], weight[1]),
     lambda h, weight, _: h * h.square().mean(1, keepdim=True).add(1).rsqrt(),
     lambda h, weight, _: h.softmax(1) * 4,
+    lambda h, weight, _: h - (h @ weight).max(1, keepdim=True).values,
+    lambda h, weight, _: h * F.cross_entropy(h, h.argmin(1)).tanh(),
     lambda h, weight, _: h.reshape(-1, 4, 4).transpose(1, 2).reshape(-1, WIDTH).sin(),
     lambda h, weight, _: torch.cat(h.chunk(2, 1)[::-1], 1) * h,
     lambda h, weight, _: F.dropout(h, 0.3),

@@ -148,6 +148,23 @@ class TestRecomputeRules(BudgetTestCase):
             count(train_step(net, mlp_args(), budget, solver), "erfinv"), 0
         )
 
+    @parametrize("backend", BACKENDS)
+    def test_must_save_an_op_with_a_result_that_only_the_backward_reads(self, backend):
+        contexts = functools.partial(
+            create_selective_checkpoint_contexts, [torch.ops.aten.max.dim]
+        )
+
+        def region(x, weight):
+            return (x @ weight).max(0, keepdim=True).values.tanh()
+
+        def net(x, weights):
+            h = checkpoint(
+                region, x, weights[0], use_reentrant=False, context_fn=contexts
+            )
+            return mlp(h, weights[1:])
+
+        self.check_against_eager(net, mlp_args(), [(0.0, "dp")], backend)
+
     @parametrize("budget,solver", PLANS)
     def test_side_effect_happens_once(self, budget, solver):
         calls.clear()

@@ -103,7 +103,10 @@ class RecomputeRules:
         network.add_nodes_from([source, sink])
         index: dict[fx.Node, int] = {}
         for node in [*self.overwritten, *runs]:
-            is_forward = self.node_info.is_required_fw(node)
+            # A forward op's result can be saved even if only the backward pass reads it.
+            is_forward = (
+                self.node_info.is_required_fw(node) or node.target is operator.getitem
+            )
             is_source = node in banned or node in self.overwritten
             args = [
                 index[arg]
