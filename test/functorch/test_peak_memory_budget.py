@@ -59,6 +59,19 @@ def skips_args():
     return torch.randn(4, 16, 32, 32), weights
 
 
+def depthwise(x, weights):
+    for weight in weights:
+        x = x + F.gelu(F.conv2d(x, weight, padding=3, groups=len(weight)))
+    return x.square().mean()
+
+
+def depthwise_args(channels, dtype=torch.float32, layout=torch.contiguous_format):
+    torch.manual_seed(0)
+    weights = [torch.randn(channels, 1, 7, 7, dtype=dtype) / 7 for _ in range(8)]
+    x = torch.randn(4, channels, 24, 24, dtype=dtype).contiguous(memory_format=layout)
+    return x, [weight.requires_grad_() for weight in weights]
+
+
 NETS = {
     "stack": (stack, stack_args),
     "dropout": (
@@ -199,6 +212,16 @@ class TestPeakBudget(BudgetTestCase):
             self.assertEqual(step.grads, full.grads)
             peaks.append(step.peak)
         self.assertEqual(peaks, sorted(peaks, reverse=True))
+
+    def test_convolution_workspaces_count(self):
+        for args in (
+            depthwise_args(4),
+            depthwise_args(32, layout=torch.channels_last),
+            depthwise_args(4, torch.float64),
+        ):
+            lowest = measured_step(depthwise, args, 0)
+            floor = int(re.search(r"\((\d+) bytes\)", lowest.warnings[0])[1])
+            self.assertLessEqual(lowest.peak, 1.02 * floor)
 
     def test_inductor(self):
         net, args = NETS["dropout"][0], stack_args()

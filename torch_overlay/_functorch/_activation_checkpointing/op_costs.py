@@ -16,6 +16,8 @@ aten = torch.ops.aten
 
 # What the partitioner takes an unbacked size to be.
 _UNKNOWN_SIZE = 4096
+# With AVX-512; no CPU's is larger.
+_CHANNEL_BLOCK = 16
 
 _CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 _CPU_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -92,20 +94,45 @@ def scratch_bytes(node: fx.Node) -> int:
 def _convolution_bytes(node: fx.Node) -> int:
     """oneDNN copies each operand to a blocked layout and each result back."""
     args: Any = fx.map_arg(node.args, lambda n: n.meta["val"])
-    if node.target is aten.convolution.default:
-        image, weight, out, transposed = args[0], args[1], node.meta["val"], args[6]
-    else:
-        out, image, weight, transposed = args[0], args[1], args[2], args[7]
+    is_forward = node.target is aten.convolution.default
+    out, image, weight = (node.meta["val"], *args[:2]) if is_forward else args[:3]
+    stride, _, _, transposed, _, groups = args[3:9] if is_forward else args[4:10]
     i, w, o = _bytes(image), _bytes(weight), _bytes(out)
+    image_grad = i if not is_forward and args[10][0] else 0
+    groups, outs, ins, *kernel = map(_hint, (groups, *weight.shape))
+    window = math.prod(kernel) * weight.dtype.itemsize
+    if image.dtype == torch.float64:
+        # Not oneDNN's: every window is copied out, and the groups' results joined.
+        windows = _numel(image if transposed else out) // max(outs, 1)
+        results = o if is_forward else image_grad + w
+        return windows * ins * window + results * min(groups, 2)
+
+    blocked_image, blocked_out = _blocked_bytes(image), _blocked_bytes(out)
     # An image of up to three channels is read in place.
-    blocked = i if _hint(image.shape[1]) > 3 else 0
-    if node.target is aten.convolution.default:
-        return max(blocked + w + o, (3 if transposed else 2) * o)
-    image_grad = i if args[10][0] else 0
-    is_strided = not transposed and any(step != 1 for step in args[4])
-    return max(
-        image_grad + max(o + blocked, w) + w, (3 if is_strided else 2) * image_grad
-    )
+    read = blocked_image if _hint(image.shape[1]) > 3 else 0
+    is_channels_last = 1 in (_hint(image.stride(1)), _hint(out.stride(1)))
+    blocked_weight = w
+    # Channels last, each group is padded by itself, bar small depthwise kernels.
+    if read and (groups == 1 or (is_channels_last and (ins > 1 or max(kernel) > 3))):
+        blocked_weight = groups * _padded(outs // groups) * _padded(ins) * window
+    if is_channels_last:
+        blocked_weight += w
+    if is_forward:
+        return max(read + blocked_weight, (2 if transposed else 1) * o) + blocked_out
+    usage = image_grad + max(blocked_out + read, w) + blocked_weight
+    if not image_grad:
+        return usage
+    is_strided = not transposed and any(_hint(step) != 1 for step in stride)
+    return max(usage, blocked_image + (2 if is_strided else 1) * i)
+
+
+def _padded(channels: int) -> int:
+    return -(-channels // _CHANNEL_BLOCK) * _CHANNEL_BLOCK
+
+
+def _blocked_bytes(image: torch.Tensor) -> int:
+    channels = _hint(image.shape[1])
+    return _bytes(image) // max(channels, 1) * _padded(channels)
 
 
 def _hint(size: Any) -> int:
