@@ -103,7 +103,7 @@ class RecomputeRules:
         network.add_nodes_from([source, sink])
         index: dict[fx.Node, int] = {}
         for node in [*self.overwritten, *runs]:
-            # A forward op's result can be saved even if only the backward pass reads it.
+            # A forward op's result can be saved even if only the backward reads it.
             is_forward = (
                 self.node_info.is_required_fw(node) or node.target is operator.getitem
             )
