@@ -164,7 +164,10 @@ class TestRecomputeRules(BudgetTestCase):
             )
             return mlp(h, weights[1:])
 
-        self.check_against_eager(net, mlp_args(), [(0.0, "dp")], backend)
+        full = train_step(net, mlp_args(), backend=backend)
+        step = train_step(net, mlp_args(), 0.0, backend=backend)
+        self.assertEqual(count(step, "max.dim"), 0)
+        self.assertEqual(step.grads, full.grads)
 
     @parametrize("budget,solver", PLANS)
     def test_side_effect_happens_once(self, budget, solver):

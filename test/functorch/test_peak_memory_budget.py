@@ -72,6 +72,12 @@ def depthwise_args(channels, dtype=torch.float32, layout=torch.contiguous_format
     return x, [weight.requires_grad_() for weight in weights]
 
 
+def noisy(x, weights):
+    for weight in weights:
+        x = F.dropout((x @ weight).tanh(), 0.3)
+    return x.sum()
+
+
 NETS = {
     "stack": (stack, stack_args),
     "dropout": (
@@ -213,13 +219,14 @@ class TestPeakBudget(BudgetTestCase):
             peaks.append(step.peak)
         self.assertEqual(peaks, sorted(peaks, reverse=True))
 
-    def test_convolution_workspaces_count(self):
-        for args in (
-            depthwise_args(4),
-            depthwise_args(32, layout=torch.channels_last),
-            depthwise_args(4, torch.float64),
+    def test_kernel_workspaces_count(self):
+        for net, args in (
+            (depthwise, depthwise_args(4)),
+            (depthwise, depthwise_args(32, layout=torch.channels_last)),
+            (depthwise, depthwise_args(4, torch.float64)),
+            (noisy, mlp_args((16,) * 7, rows=256)),
         ):
-            lowest = measured_step(depthwise, args, 0)
+            lowest = measured_step(net, args, 0)
             floor = int(re.search(r"\((\d+) bytes\)", lowest.warnings[0])[1])
             self.assertLessEqual(lowest.peak, 1.02 * floor)
 

@@ -100,7 +100,7 @@ def _convolution_bytes(node: fx.Node) -> int:
     i, w, o = _bytes(image), _bytes(weight), _bytes(out)
     image_grad = i if not is_forward and args[10][0] else 0
     groups, outs, ins, *kernel = map(_hint, (groups, *weight.shape))
-    window = math.prod(kernel) * weight.dtype.itemsize
+    window: int = math.prod(kernel) * weight.dtype.itemsize
     if image.dtype == torch.float64:
         # Not oneDNN's: every window is copied out, and the groups' results joined.
         windows = _numel(image if transposed else out) // max(outs, 1)

@@ -152,11 +152,12 @@ class StepGraph:
             self._terms[node] = reads
             return
 
+        # A replay also sets the generator's present state aside.
+        writes, scratch = [], self._random.replayable.get(node, 0)
         if node in self._random.replayable:
             state = self._made_in_forward(node, self._random.replayable[node])
             self._states.append(state)
             reads.append(state)
-        writes, scratch = [], 0
         if not (
             isinstance(node.target, torch._ops.OpOverload)
             and node.target._schema.is_mutable
@@ -165,7 +166,7 @@ class StepGraph:
                 self._buffer[result] = self._new_buffer(result, self._bytes(result))
                 writes.append(self._buffer[result])
             unused = self._bytes(node) - sum(self.step.sizes[b] for b in writes)
-            scratch = max(unused, 0) + scratch_bytes(node)
+            scratch += max(unused, 0) + scratch_bytes(node)
         runtime = runtime_of(node) if in_forward else 0
         op = Op(
             tuple(dict.fromkeys(reads)),
