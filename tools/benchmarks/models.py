@@ -176,7 +176,9 @@ def hugging_face(model: Any, blocks: Iterable[nn.Module], **inputs: Tensor) -> W
     return Workload(model, lambda: model(**inputs).loss, blocks)
 
 
-def t5(p: float, batch: int = 8, length: int = 128, **sizes: int) -> Workload:
+def t5(
+    p: float, batch: int = 8, lengths: tuple[int, int] = (128, 64), **sizes: Any
+) -> Workload:
     from transformers import T5Config, T5ForConditionalGeneration
 
     config = T5Config(
@@ -186,15 +188,15 @@ def t5(p: float, batch: int = 8, length: int = 128, **sizes: int) -> Workload:
     return hugging_face(
         model,
         [*model.encoder.block, *model.decoder.block],
-        input_ids=torch.randint(config.vocab_size, (batch, length)),
-        labels=torch.randint(config.vocab_size, (batch, length // 2)),
+        input_ids=torch.randint(config.vocab_size, (batch, lengths[0])),
+        labels=torch.randint(config.vocab_size, (batch, lengths[1])),
     )
 
 
-def swin_tiny(batch: int = 4) -> Workload:
+def swin_tiny(batch: int = 64) -> Workload:
     from transformers import SwinConfig, SwinForImageClassification
 
-    model = SwinForImageClassification(SwinConfig())
+    model = SwinForImageClassification(SwinConfig(num_labels=1000))
     return hugging_face(
         model,
         model.swin.encoder.layers,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from typing import Any
 from unittest import mock
@@ -64,6 +65,7 @@ def partition_seconds(
 
 
 def main() -> None:
+    logging.disable(logging.WARNING)
     partition_seconds(2, True, {"activation_memory_budget": 0.1})
     for decompose in (False, True):
         print(f"80 layers, {'Inductor' if decompose else 'no'} decompositions")

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import sys
 from typing import Any
 
 import torch
-from torch._dynamo.backends.debugging import boxed_nop
+from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
+from torch._functorch._aot_autograd.utils import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor.compile_fx import compile_fx
 
 from .memory import Measurement, watch_partitioner
 from .models import swin_tiny, t5, Workload
@@ -18,20 +23,29 @@ BUDGET = 0.05
 EXACT = "dp_knapsack_sliding_hirschberg"
 
 
+class Partitioned(Exception):
+    pass
+
+
+def _compile_nothing(*args: Any, **kwargs: Any) -> Any:
+    def stop(*inputs: Any) -> None:
+        raise Partitioned
+
+    return make_boxed_func(stop)
+
+
+BACKENDS: dict[str, Any] = {
+    "aot_eager": aot_autograd(
+        fw_compiler=_compile_nothing, partition_fn=min_cut_rematerialization_partition
+    ),
+    "inductor": functools.partial(compile_fx, inner_compile=_compile_nothing),
+}
+
+
 def plan(workload: Workload, backend: str, budget: float, solver: str) -> Measurement:
-    """Partition as the backend does, but generate no kernels."""
-
-    def inductor_without_kernels(module: Any, inputs: Any) -> Any:
-        from torch._inductor.compile_fx import compile_fx
-
-        def interpret(graph: Any, args: Any, **_: Any) -> Any:
-            return boxed_nop(graph, args)
-
-        return compile_fx(module, inputs, interpret)
-
+    """Partition as the backend does, but neither generate kernels nor run."""
     result = Measurement()
     torch._dynamo.reset()
-    compiler: Any = inductor_without_kernels if backend == "inductor" else backend
     with (
         config.patch(
             activation_memory_budget=budget,
@@ -39,22 +53,25 @@ def plan(workload: Workload, backend: str, budget: float, solver: str) -> Measur
             enable_autograd_cache=False,
         ),
         watch_partitioner(result),
+        contextlib.suppress(Partitioned),
     ):
-        torch.compile(workload.loss, backend=compiler)()
+        torch.compile(workload.loss, backend=BACKENDS[backend], fullgraph=True)()
     return result
 
 
 def main() -> int:
     logging.disable(logging.WARNING)
     fits = True
-    for name, workload in [("Swin-T", swin_tiny()), ("T5-small", t5(0.1, 4, 256))]:
-        for backend in ("aot_eager", "inductor"):
+    torch.set_default_dtype(torch.bfloat16)
+    workloads = {"Swin-T": swin_tiny(), "T5-small": t5(0.1, 16, (512, 114))}
+    for name, workload in workloads.items():
+        for backend in BACKENDS:
             full = plan(workload, backend, 1.0, "dp").saved
             for solver in ("dp", EXACT):
                 result = plan(workload, backend, BUDGET, solver)
                 fits &= solver != EXACT or result.saved <= BUDGET * full
                 print(
-                    f"{name:9}{backend:10}{solver:31}saves {result.saved / full:.4f}, "
+                    f"{name:9}{backend:10}{solver:31}saves {result.saved / full:.5f}, "
                     f"recomputes {result.recomputed:.1%}",
                     flush=True,
                 )
