@@ -11,11 +11,10 @@ from typing import Any
 from transformers import GPT2Config, GPT2LMHeadModel, logging
 
 import torch
-from benchmarks.memory import measure, Measurement
+from benchmarks.memory import EXACT, measure, Measurement
 from benchmarks.models import hugging_face
 
 
-EXACT = "dp_knapsack_sliding_hirschberg"
 STEPS = 4
 
 

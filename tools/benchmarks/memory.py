@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .models import Workload
 
 
+EXACT = "dp_knapsack_sliding_hirschberg"
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 

@@ -14,10 +14,10 @@ from torch._functorch import config, partitioners
 from torch._inductor.decomposition import select_decomp_table
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from .memory import EXACT
 from .models import transformer
 
 
-EXACT = "dp_knapsack_sliding_hirschberg"
 SETTINGS: dict[str, dict[str, Any]] = {
     "stock budget 0.1, dp": {"activation_memory_budget": 0.1},
     "stock budget 0.1, exact": {

@@ -47,8 +47,6 @@ def plot_peaks(rows: Rows, file: Path) -> None:
 def plot_solvers(rows: Rows, folder: Path) -> None:
     """Draw time, memory and greedy's gap against n, on the paper's kind of input."""
     rows = [row for row in rows if row["suite"] == "random"]
-    if not rows:
-        return
     solvers = list(dict.fromkeys(row["solver"] for row in rows))
     for name, key, label, shown in [
         ("time", "seconds", "time (s)", solvers),

@@ -15,12 +15,11 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.compile_fx import compile_fx
 
-from .memory import Measurement, watch_partitioner
+from .memory import EXACT, Measurement, watch_partitioner
 from .models import swin_tiny, t5, Workload
 
 
 BUDGET = 0.05
-EXACT = "dp_knapsack_sliding_hirschberg"
 
 
 class Partitioned(Exception):

@@ -17,6 +17,7 @@ from .saved_set import (
     is_checkpointed,
     is_for_inductor,
     results_of,
+    tangents_of,
     trace_backward,
     viewed_node,
 )
@@ -58,9 +59,7 @@ class StepGraph:
         # The buffers that a sum stands for until it is in fact computed.
         self._terms: dict[fx.Node, list[int]] = {}
 
-        tangents = [
-            n for n in graph.find_nodes(op="placeholder") if "tangents" in n.name
-        ]
+        tangents = tangents_of(graph)
         step.fixed_bytes = sum(map(self._bytes, tangents))
         first_users = OrderedSet(user for node in tangents for user in node.users)
         outputs = pytree.tree_leaves(graph.output_node().args)

@@ -10,6 +10,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from .saved_set import tangents_of
+
 
 if TYPE_CHECKING:
     from torch import fx
@@ -22,14 +24,13 @@ _WIDEST_GAP = 8
 
 
 def mark_backward(joint_graph: fx.Graph) -> None:
-    for node in joint_graph.find_nodes(op="placeholder"):
-        if "tangents" in node.name:
-            node.meta[_MARK] = True
+    for node in tangents_of(joint_graph):
+        node.meta[_MARK] = True
 
 
 def is_marked(module: fx.GraphModule | None) -> bool:
     graph = getattr(module, "graph", None)
-    inputs = graph.find_nodes(op="placeholder") if graph is not None else []
+    inputs = graph.find_nodes(op="placeholder", sort=False) if graph is not None else []
     return any(_MARK in node.meta for node in inputs)
 
 

@@ -19,6 +19,7 @@ from .saved_set import (
     is_checkpointed,
     is_for_inductor,
     results_of,
+    tangents_of,
     trace_backward,
     wrapped_nodes,
 )
@@ -132,7 +133,6 @@ def _cpu_state_bytes() -> int:
 
 def _has_room_for_states(graph: fx.Graph) -> bool:
     """States are passed just before the tangents, where script objects also go."""
-    inputs = graph.find_nodes(op="placeholder")
-    return any("tangents" in node.name for node in inputs) and not any(
+    return bool(tangents_of(graph)) and not any(
         isinstance(node.meta.get("val"), FakeScriptObject) for node in graph.nodes
     )

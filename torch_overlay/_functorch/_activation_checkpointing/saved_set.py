@@ -45,6 +45,11 @@ def trace_backward(
     return Backward(reads[::-1], runs[::-1])
 
 
+def tangents_of(graph: fx.Graph) -> list[fx.Node]:
+    """Return the inputs that are gradients of the forward pass's outputs."""
+    return [n for n in graph.find_nodes(op="placeholder") if "tangents" in n.name]
+
+
 def results_of(node: fx.Node) -> list[fx.Node]:
     """Return the nodes that can be saved in place of node, which may be a tuple."""
     parts = [user for user in node.users if user.target is operator.getitem]
