@@ -19,18 +19,20 @@ from memory_budget_utils import (
 )
 
 import torch
-from torch._functorch._activation_checkpointing import (
-    hirschberg,
-    hirschberg_profiles,
-    hirschberg_tensors,
-    knapsack_reductions,
-)
+from torch._functorch._activation_checkpointing import hirschberg_tensors
 from torch._functorch._activation_checkpointing.knapsack import (
     dp_knapsack,
     dp_knapsack_sliding_hirschberg as solve,
+    KnapsackTooHardError,
 )
-from torch._functorch._activation_checkpointing.knapsack_bytes import capacity_in_bytes
-from torch._functorch._activation_checkpointing.knapsack_limits import bounded_work
+from torch._functorch._activation_checkpointing.solver import (
+    hirschberg,
+    limits,
+    reductions,
+    rows,
+    tensor_rows,
+)
+from torch._functorch._activation_checkpointing.solver.shares import bytes_allowed
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -41,7 +43,7 @@ from torch.testing._internal.common_utils import (
 
 
 GRAPHS = json.loads(Path(__file__).with_name("knapsack_graphs.json").read_text())
-LIMITS_LOG = "torch._functorch._activation_checkpointing.knapsack_limits"
+LIMITS_LOG = limits.__name__
 NAN, INF = math.nan, math.inf
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 
@@ -114,14 +116,14 @@ def rows_as(form):
             stack.enter_context(mock.patch.object(module, name, value))
 
         if form != "lists":
-            set_to(hirschberg_profiles, "_LONGEST_LIST", 2)
-            set_to(hirschberg_tensors, "_CHUNK", 37)
+            set_to(rows, "_LONGEST_LIST", 2)
+            set_to(tensor_rows, "_CHUNK", 37)
             set_to(hirschberg, "_FIRST_CORE", 3)
-            set_to(knapsack_reductions, "_MANY_KINDS", 0)
+            set_to(reductions, "_MANY_KINDS", 0)
         if form == "sparse":
-            set_to(hirschberg_tensors, "MAX_CELLS", 0)
+            set_to(tensor_rows, "MAX_CELLS", 0)
         if form == "mixed":
-            set_to(hirschberg_tensors, "_SPARSE_STEP_WORK", 8)
+            set_to(tensor_rows, "_SPARSE_POINT_WORK", 8)
         yield
 
 
@@ -268,15 +270,19 @@ class TestSolver(BudgetTestCase):
             self.assertLess(buffer_bytes(800), 2 * buffer_bytes(100))
 
     def test_refuses_a_row_past_the_limit(self):
-        with mock.patch.object(hirschberg_tensors, "MAX_STEPS", 1000):
-            with self.assertRaisesRegex(RuntimeError, "too hard.*smaller scale"):
+        with mock.patch.object(tensor_rows, "MAX_POINTS", 1000):
+            with self.assertRaisesRegex(KnapsackTooHardError, "smaller scale"):
                 solve(*hard_instance(), scale=1)
+        self.assertTrue(issubclass(KnapsackTooHardError, RuntimeError))
+        self.assertIs(hirschberg_tensors.KnapsackTooHardError, KnapsackTooHardError)
 
     def test_bounded_work_still_fits_and_logs_a_true_bound(self):
         problem = hard_instance(24)
         optimum = self.value_of(*problem)
-        with bounded_work(10**5), self.assertLogs(LIMITS_LOG) as logs:
-            value = self.value_of(*problem)
+        with self.assertLogs(LIMITS_LOG) as logs:
+            value, saved, _ = limits.solve_knapsack(*problem, cap=limits.WorkCap(10**5))
+        self.assertLessEqual(sum(problem[0][i] for i in saved), problem[2])
+        self.assertTrue(value == sum(problem[1][i] for i in saved))
         self.assertLess(value, optimum)
         percent = logs.records[0].args[1]
         self.assertLessEqual(100 * (optimum - value) / optimum, percent)
@@ -296,13 +302,10 @@ def side_by_side_args(widths):
 class TestPartitioner(BudgetTestCase):
     def test_a_budget_of_k_over_total_admits_exactly_k(self):
         for total in (49, 1000, 3 * 10**11 + 7):
-            shares = [(size / 1e9) / (total / 1e9) for size in (3, 11)]
             for k in [*range(50), total // 3, total - 1]:
-                self.assertTrue(capacity_in_bytes([3, 11], shares, k / total) == k)
+                self.assertTrue(bytes_allowed(k / total, total) == k)
                 below = math.nextafter(k / total, 0)
-                self.assertTrue(
-                    capacity_in_bytes([3, 11], shares, below) == max(k - 1, 0)
-                )
+                self.assertTrue(bytes_allowed(below, total) == max(k - 1, 0))
 
     @parametrize("columns", [20001, 20002, 20003])
     def test_solves_in_bytes(self, columns):
@@ -314,7 +317,7 @@ class TestPartitioner(BudgetTestCase):
 
     def test_a_hard_knapsack_does_not_fail_the_compile(self):
         widths = [101, 103, 107, 109, 113]
-        with mock.patch.object(hirschberg_profiles, "_LIST_STEP_WORK", 1 << 40):
+        with mock.patch.object(rows, "_LIST_POINT_WORK", 1 << 40):
             with self.assertLogs(LIMITS_LOG):
                 step = train_step(side_by_side, side_by_side_args(widths), 0.5, EXACT)
         self.assertLessEqual(step.held, 0.5 * sum(widths) * 8 * 4)

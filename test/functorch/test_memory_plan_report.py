@@ -10,7 +10,9 @@ from memory_budget_utils import BudgetTestCase, count, train_step
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
-from torch._functorch._activation_checkpointing.peak_budget import format_bytes
+from torch._functorch._activation_checkpointing.memory_budget.report.text import (
+    format_bytes,
+)
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,

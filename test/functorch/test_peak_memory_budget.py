@@ -10,9 +10,10 @@ from memory_budget_utils import BudgetTestCase, count, mlp, mlp_args, train_step
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
-from torch._functorch._activation_checkpointing import peak_search
-from torch._functorch._activation_checkpointing.peak_budget import parse_peak_budget
-from torch._functorch._activation_checkpointing.peak_simulation import Op, Step
+from torch._functorch._activation_checkpointing.memory_budget.options import (
+    parse_peak_budget,
+)
+from torch._functorch._activation_checkpointing.memory_budget.peak import search
 from torch._inductor.utils import fresh_cache
 from torch.profiler import profile, ProfilerActivity
 from torch.testing._internal.common_utils import (
@@ -166,40 +167,13 @@ class TestSetting(BudgetTestCase):
             self.assertEqual([*map(hits, ["1GB", "2GB", "1GB"])], [0, 0, 1])
 
 
-class TestSimulation(BudgetTestCase):
-    def test_worked_example(self):
-        # a = f(); b = g(a); loss = h(b); then da = g'(b) and dx = f'(da, a).
-        a, b, loss, da, dx = range(5)
-        step = Step(
-            ops=[
-                Op((), (a,), 0, 7, True, False),
-                Op((a,), (b,), 0, 3, True, False),
-                Op((b,), (loss,), 0, 0, True, False),
-                Op((b,), (da,), 50, 0, False, True),
-                Op((da, a), (dx,), 0, 0, False, True),
-            ],
-            sizes=[100, 200, 1, 100, 10],
-            backward_start=3,
-            outputs=frozenset([loss]),
-            gradients=frozenset([dx]),
-        )
-        for plan, usage, runtime in [
-            ([a, b], [451, 211], 0),
-            ([b], [351, 201, 211], 7),
-            ([], [101, 301, 451, 211], 10),
-        ]:
-            trace = step.simulate(frozenset(plan))
-            self.assertEqual(trace.usage, usage)
-            self.assertEqual(trace.outcome[:2], (max(usage), runtime))
-
-
 @instantiate_parametrized_tests
 class TestPeakBudget(BudgetTestCase):
     def setUp(self):
         super().setUp()
         self.addCleanup(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
-        shorter_search = mock.patch.object(peak_search, "_MAX_SIMULATIONS", 400)
+        shorter_search = mock.patch.object(search, "_MAX_SIMULATIONS", 400)
         shorter_search.start()
         self.addCleanup(shorter_search.stop)
 

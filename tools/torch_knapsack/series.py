@@ -103,6 +103,7 @@ class PatchSet:
 
     def with_requirements(self, concern: str, release: Version) -> list[Patch]:
         patches = self.for_release(release)
+        concern = next((p.concern for p in patches if p.name == concern), concern)
         wanted = {concern}
         for patch in reversed(patches):
             if patch.concern in wanted:

@@ -1,4 +1,4 @@
-"""Translates a joint graph into the ops and buffers of peak_simulation.py."""
+"""Translates a joint graph into the ops and buffers of simulation.py."""
 
 from __future__ import annotations
 
@@ -10,48 +10,40 @@ from torch.types import py_sym_types
 from torch.utils import _pytree as pytree
 from torch.utils._ordered_set import OrderedSet
 
-from .op_costs import flops, scratch_bytes
-from .peak_simulation import Op, Plan, Step
-from .random_ops import RandomOps
-from .saved_set import (
-    is_checkpointed,
-    is_for_inductor,
-    results_of,
-    tangents_of,
-    trace_backward,
-    viewed_node,
-)
+from ..costs.flops import flops
+from ..costs.scratch_formulas import scratch_bytes
+from ..joint_graph import is_checkpointed, results_of, tangents_of, viewed_node
+from ..rules.random_ops import RandomOps
+from .simulation import Buffers, Op, Plan, Simulation
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Container, Iterable
+    from collections.abc import Callable, Iterable
 
     from torch import fx
 
-    from ..partitioners import NodeInfo
+    from ..backends.eager import Eager
+    from ..rules.recompute import RecomputeRules
 
 
-# Inductor's realize_acc_reads_threshold.
-_MAX_FUSED_READS = 8
-
-
-class StepGraph:
+class GraphModel:
     def __init__(
         self,
-        graph: fx.Graph,
-        node_info: NodeInfo,
+        rules: RecomputeRules,
         num_fwd_outputs: int,
-        size_of: Callable[[fx.Node], int],
-        runtime_of: Callable[[fx.Node], float] = flops,
-        copied_inputs: Container[fx.Node] = (),
+        backend: Eager,
+        cost_of: Callable[[fx.Node], float],
     ) -> None:
-        self.graph, self.node_info, self._size_of = graph, node_info, size_of
-        self._random = RandomOps(graph, node_info, size_of)
-        self.step = step = Step()
+        self.joint, self.backend, self._cost_of = rules.joint, backend, cost_of
+        graph, node_info = rules.graph, rules.node_info
+        self._random = self.joint.analysis(RandomOps)
+        least = _least_saved(rules, self._random)
+        self.simulation = sim = Simulation()
         # The node behind each op and each buffer, and the buffer behind each node.
         self.op_nodes: list[fx.Node] = []
         self.buffer_nodes: list[fx.Node] = []
         self._buffer: dict[fx.Node, int] = {}
+        self._flops: dict[fx.Node, int] = {}
         self._states: list[int] = []
         self.symints: list[fx.Node] = []
         # An empty buffer that stands for "this view has been taken".
@@ -60,7 +52,7 @@ class StepGraph:
         self._terms: dict[fx.Node, list[int]] = {}
 
         tangents = tangents_of(graph)
-        step.fixed_bytes = sum(map(self._bytes, tangents))
+        sim.fixed_bytes = sum(map(self._bytes, tangents))
         first_users = OrderedSet(user for node in tangents for user in node.users)
         outputs = pytree.tree_leaves(graph.output_node().args)
         gradients = OrderedSet(outputs[num_fwd_outputs:])
@@ -68,20 +60,20 @@ class StepGraph:
         start = None
         for node in graph.nodes:
             if start is None and node in first_users:
-                start = len(step.ops)
+                start = len(sim.ops)
             if (node_info.is_required_bw(node) and node not in gradients) or any(
                 arg in self._backward_only for arg in node.all_input_nodes
             ):
                 self._backward_only.add(node)
             if node.op == "call_function":
-                self._add(node, runtime_of, in_place=start is not None)
-            elif node in copied_inputs:
+                self._add(node, in_place=start is not None)
+            elif node in rules.overwritten and node in least:
                 self._buffer[node] = self._made_in_forward(node, self._bytes(node))
-        step.backward_start = start or 0
-        step.outputs = self._buffers(outputs[:num_fwd_outputs])
-        step.gradients = self._buffers(gradients)
-        step.required = frozenset(self._states)
-        step.saveable = frozenset(
+        sim.backward_start = start or 0
+        sim.outputs = self.buffers_of(outputs[:num_fwd_outputs])
+        sim.gradients = self.buffers_of(gradients)
+        sim.required = self.buffers_of(least).union(self._states)
+        sim.saveable = frozenset(
             b
             for b, node in enumerate(self.buffer_nodes)
             if self._buffer.get(node) == b
@@ -90,42 +82,52 @@ class StepGraph:
             and not is_checkpointed(node)
         )
 
+    def buffers_of(self, nodes: Iterable[fx.Node]) -> Buffers:
+        """A view holds its whole base, so it stands for the base."""
+        return frozenset(self._buffer[node] for node in nodes if node in self._buffer)
+
     def plan_of(self, saved: Iterable[fx.Node]) -> Plan:
-        """A saved view holds its whole base, so it is taken to save the base."""
-        return self._buffers(saved)
+        return self.simulation.run(self.buffers_of(saved)).plan
 
     def saved_values(self, plan: Plan) -> list[fx.Node]:
-        tensors = [self.buffer_nodes[b] for b in plan.difference(self._states)]
-        saved = [*self.node_info.inputs, *self.symints, *tensors]
-        return trace_backward(self.graph, self.node_info, saved).reads
+        tensors = [self.buffer_nodes[b] for b in plan.saved.difference(self._states)]
+        inputs = self.joint.node_info.inputs
+        return self.joint.backward([*inputs, *self.symints, *tensors]).reads
 
-    def _buffers(self, nodes: Iterable[fx.Node]) -> Plan:
-        return frozenset(self._buffer[node] for node in nodes if node in self._buffer)
+    def flops_share(self, plan: Plan) -> float:
+        """Return the share of the forward pass's FLOPs that plan recomputes."""
+        order = self.simulation.run(plan.saved).order
+        again = sum(
+            self._flops.get(self.op_nodes[i], 0)
+            for i in order
+            if self.simulation.ops[i].in_forward
+        )
+        return again / (sum(self._flops.values()) or 1)
 
     def _bytes(self, node: fx.Node) -> int:
         return (
-            0 if isinstance(node.meta.get("val"), py_sym_types) else self._size_of(node)
+            0
+            if isinstance(node.meta.get("val"), py_sym_types)
+            else self.joint.size_of(node)
         )
 
     def _new_buffer(self, node: fx.Node, size: int) -> int:
         self.buffer_nodes.append(node)
-        self.step.sizes.append(size)
-        return len(self.step.sizes) - 1
+        self.simulation.sizes.append(size)
+        return len(self.simulation.sizes) - 1
 
     def _made_in_forward(self, node: fx.Node, size: int) -> int:
         """Add a buffer that is not in the graph yet: a state or an input's copy."""
         buffer = self._new_buffer(node, size)
-        self._emit(node, Op((), (buffer,), 0, 0, False, False))
+        self._emit(node, Op(reads=(), writes=(buffer,)))
         return buffer
 
     def _emit(self, node: fx.Node, op: Op) -> None:
         self.op_nodes.append(node)
-        self.step.ops.append(op)
+        self.simulation.ops.append(op)
 
-    def _add(
-        self, node: fx.Node, runtime_of: Callable[[fx.Node], float], in_place: bool
-    ) -> None:
-        in_forward = self.node_info.is_required_fw(node)
+    def _add(self, node: fx.Node, in_place: bool) -> None:
+        in_forward = self.joint.node_info.is_required_fw(node)
         in_backward = node in self._backward_only
         if isinstance(node.meta.get("val"), torch.SymInt) and not in_backward:
             self.symints.append(node)
@@ -138,16 +140,12 @@ class StepGraph:
                 # Taking a view in the backward pass is what sets off a recomputation.
                 if in_place and not in_forward and not in_backward:
                     taken = self._view_taken[node] = self._new_buffer(node, 0)
-                    self._emit(node, Op(tuple(reads), (taken,), 0, 0, False, False))
+                    self._emit(node, Op(tuple(reads), writes=(taken,)))
             return
         if node.target is operator.getitem:
             return
         reads += [b for arg in args for b in self._terms.get(arg, ())]
-        if (
-            in_backward
-            and len(reads) < _MAX_FUSED_READS
-            and _is_fused_partial_sum(node)
-        ):
+        if in_backward and self.backend.defers(node, len(reads)):
             self._terms[node] = reads
             return
 
@@ -164,21 +162,31 @@ class StepGraph:
             for result in results_of(node):
                 self._buffer[result] = self._new_buffer(result, self._bytes(result))
                 writes.append(self._buffer[result])
-            unused = self._bytes(node) - sum(self.step.sizes[b] for b in writes)
+            unused = self._bytes(node) - sum(self.simulation.sizes[b] for b in writes)
             scratch += max(unused, 0) + scratch_bytes(node)
-        runtime = runtime_of(node) if in_forward else 0
+        if in_forward:
+            self._flops[node] = flops(node)
         op = Op(
             tuple(dict.fromkeys(reads)),
             tuple(writes),
             scratch,
-            runtime,
-            in_forward,
-            in_backward,
+            cost=self._cost_of(node) if in_forward else 0,
+            is_cheap=not self._flops.get(node),
+            in_forward=in_forward,
+            in_backward=in_backward,
         )
         self._emit(node, op)
 
 
-def _is_fused_partial_sum(node: fx.Node) -> bool:
-    """Inductor adds up a shared tensor's gradients at once, holding every term."""
-    add = torch.ops.aten.add.Tensor
-    return is_for_inductor() and [n.target for n in (node, *node.users)] == [add, add]
+def _least_saved(rules: RecomputeRules, random: RandomOps) -> OrderedSet[fx.Node]:
+    """Return what the rules make every plan save."""
+    forward = rules.node_info.required_fw_nodes
+    symints = [n for n in forward if isinstance(n.meta.get("val"), torch.SymInt)]
+    banned = [*random.unrepeatable, *filter(_is_sized_by_data, forward)]
+    return OrderedSet(rules.mend(symints, banned))
+
+
+def _is_sized_by_data(node: fx.Node) -> bool:
+    """Running it again would define its unbacked sizes a second time."""
+    is_scalar = isinstance(node.meta.get("val"), (torch.SymFloat, torch.SymBool))
+    return bool(node.meta.get("unbacked_bindings")) and not is_scalar

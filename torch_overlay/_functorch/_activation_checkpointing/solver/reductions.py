@@ -13,8 +13,8 @@ from .hirschberg import search
 
 
 if TYPE_CHECKING:
-    from .hirschberg_profiles import Item
-    from .hirschberg_tensors import Workspace
+    from .rows import Item
+    from .tensor_rows import Workspace
 
 
 # (weight, value, number of such items, a unique tag). Flat tuples of integers, so
@@ -22,8 +22,11 @@ if TYPE_CHECKING:
 Kind: TypeAlias = tuple[int, int, int, int]
 
 # Kinds are minor if together they are worth this many times less than any other.
+# With a narrower gap they often decide between major sets, and the split fails.
 _MINOR_GAP = 64
+# One or two nearly always settle it; after this many, one whole solve is cheaper.
 _MAX_MAJOR_SOLVES = 4
+# With fewer, bundling every kind takes less time than a pass to settle some.
 _MANY_KINDS = 256
 
 
@@ -67,7 +70,7 @@ def _solve_by_tiers(
         return _Bundles(kinds).solve(capacity, workspace)
 
     # Minor items hide the common divisor of the major weights, and no bound can
-    # prune them. So walk down the steps of the major profile instead, filling what
+    # prune them. So walk down the points of the major profile instead, filling what
     # each leaves, until all minor items together could not make up for the drop.
     majors, minors = _Bundles(major), _Bundles(minor)
     best: tuple[list[Item], list[Item]] = ([], [])

@@ -23,15 +23,16 @@ from __future__ import annotations
 import math
 from typing import NamedTuple, TYPE_CHECKING
 
-from .hirschberg_profiles import best_split, Item
+from .rows import best_split, Item
 
 
 if TYPE_CHECKING:
-    from .hirschberg_tensors import Workspace
+    from .tensor_rows import Workspace
 
 
 # A small core of the most doubtful items is solved first, because a good solution
-# in hand settles most of the others.
+# in hand settles most of the others. Eight items cannot make a long row, and growing
+# fourfold keeps all the smaller cores' work under a third of the last one's.
 _FIRST_CORE = 8
 _CORE_GROWTH = 4
 
@@ -56,10 +57,10 @@ def search(
     taken: list[Item] = []
     stack = [_Problem(items, capacity, floor, False)]
     while stack:
-        step = _divide(stack.pop(), workspace)
-        if step is None:
+        division = _divide(stack.pop(), workspace)
+        if division is None:
             return None
-        settled, halves = step
+        settled, halves = division
         taken += settled
         stack += halves
     return taken

@@ -11,13 +11,10 @@ import logging
 import warnings
 from typing import TYPE_CHECKING
 
-from .. import config
-from .knapsack import dp_knapsack_sliding_hirschberg
-from .knapsack_bytes import bytes_allowed
-from .knapsack_limits import bounded_work
-from .random_ops import RandomOps
-from .recompute_rules import RecomputeRules
-from .saved_set import lenient, results_of, trace_backward
+from ..solver.limits import COMPILE_CAP, solve_knapsack
+from ..solver.shares import bytes_allowed
+from .joint_graph import results_of
+from .rules.random_ops import RandomOps
 
 
 if TYPE_CHECKING:
@@ -25,30 +22,32 @@ if TYPE_CHECKING:
 
     from torch import fx
 
-    from ..partitioners import NodeInfo
+    from .rules.recompute import RecomputeRules
 
 
 log = logging.getLogger(__name__)
 
 _EXACT_SOLVER = "dp_knapsack_sliding_hirschberg"
+# Each takes a min-cut. The last uses a capacity that is sure to fit.
 _MAX_RETRIES = 8
 
 
 class SavedBudget:
     def __init__(
         self,
-        graph: fx.Graph,
-        node_info: NodeInfo,
+        rules: RecomputeRules,
         budget: float,
-        size_of: Callable[[fx.Node], int],
+        solver: object,
         plan_at_budget_1: Callable[[], list[fx.Node]],
     ) -> None:
-        size_of = lenient(size_of)
-        self._graph, self._node_info, self._size_of = graph, node_info, size_of
+        self._rules, self._joint = rules, rules.joint
+        self._random, self._size_of = (
+            rules.joint.analysis(RandomOps),
+            rules.joint.size_of,
+        )
         self._budget, self._plan_at_budget_1 = float(budget), plan_at_budget_1
-        self._rules = RecomputeRules(graph, node_info, size_of)
-        self._random = RandomOps(graph, node_info, size_of)
-        self._input_bytes = sum(map(size_of, node_info.inputs))
+        self._is_exact = solver == _EXACT_SOLVER
+        self._input_bytes = sum(map(self._size_of, rules.node_info.inputs))
 
     def hidden_bytes(self, saved: list[fx.Node]) -> int:
         """Return what the rules and the random ops will add to saved."""
@@ -65,7 +64,7 @@ class SavedBudget:
 
         Only the exact solver's plans are changed; the others' get a warning.
         """
-        is_exact = config.activation_memory_budget_solver == _EXACT_SOLVER
+        is_exact = self._is_exact
         plan = self._complete(saved)
         used = self._bytes(plan)
         if used > 0:
@@ -116,10 +115,7 @@ class SavedBudget:
         for retry in range(_MAX_RETRIES + 1):
             if retry == _MAX_RETRIES:
                 capacity = min(capacity, safe_capacity)
-            with bounded_work():
-                _, kept, _ = dp_knapsack_sliding_hirschberg(
-                    sizes, runtimes, capacity, scale=1
-                )
+            _, kept, _ = solve_knapsack(sizes, runtimes, capacity, cap=COMPILE_CAP)
             plan = self._keeping([items[i] for i in kept])
             excess = self._bytes(plan) - allowed
             if excess <= 0:
@@ -137,10 +133,10 @@ class SavedBudget:
         if self._rules.is_broken_by(saved):
             saved = self._rules.mend(saved)
         draws = [r for node in self._random.unrepeatable for r in results_of(node)]
-        return trace_backward(self._graph, self._node_info, saved + draws).reads
+        return self._joint.backward(saved + draws).reads
 
     def _bytes(self, plan: list[fx.Node]) -> int:
-        _, runs = trace_backward(self._graph, self._node_info, plan)
+        _, runs = self._joint.backward(plan)
         states = sum(self._random.replayable.get(node, 0) for node in runs)
         return sum(map(self._size_of, plan)) + states - self._input_bytes
 

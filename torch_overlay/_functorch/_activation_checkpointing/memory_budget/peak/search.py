@@ -12,75 +12,83 @@ from bisect import bisect_left
 from functools import partial
 from typing import TYPE_CHECKING
 
-from .peak_moves import Moves
+from .moves import Moves
 
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
 
-    from .peak_simulation import Outcome, Plan, Step
+    from .simulation import Buffers, Plan, Simulation
 
 
 # Simulations, times the square of the ops. A large graph repeats its layers, so the
 # sweep does well on it with few, and a small one needs its neighbors tried.
 _EFFORT = 8 * 10**9
+# The first levels of every segmentation take about half of the least. The most take
+# a few seconds on a graph small enough to get them.
 _MIN_SIMULATIONS = 250
 _MAX_SIMULATIONS = 6000
+# The sweep finds most of the frontier, so polishing gets a third of the effort.
+_POLISH_PART = 3
+# Closer together at the low end, where cost falls fastest.
 _FIRST_LEVELS = (0, 1 / 16, 1 / 4, 1 / 2, 1)
+# As a share of the peak: finer than anyone sets a budget.
 _FINEST_GAP = 0.001
+# A curve that lags the best by half of a gap's width is unlikely to win inside it.
 _LAG_PENALTY = 2
+# Ranking the gaps costs about as much as a few simulations, so it is done in batches.
 _BATCH = 16
 
 
-def frontier(outcomes: Iterable[Outcome]) -> list[Outcome]:
+def staircase(plans: Iterable[Plan]) -> list[Plan]:
     """Return, by rising peak, the plans that every lower peak pays more for."""
-    best: list[Outcome] = []
-    for outcome in sorted(outcomes, key=lambda o: o[:3]):
-        if not best or outcome.runtime < best[-1].runtime:
-            best.append(outcome)
+    best: list[Plan] = []
+    for plan in sorted(plans, key=lambda p: (p.peak, p.cost, p.rewritten)):
+        if not best or plan.cost < best[-1].cost:
+            best.append(plan)
     return best
 
 
-def search(step: Step, seeds: list[Plan]) -> list[Outcome]:
-    """Return the outcome of every plan tried, seeds first."""
-    state = _Search(step)
-    for plan in seeds:
-        state.judge(plan)
+def search(sim: Simulation, seeds: Iterable[Buffers]) -> list[Plan]:
+    """Return every plan tried, seeds first."""
+    state = _Search(sim)
+    for saved in seeds:
+        state.judge(saved)
     state.sweep()
     state.polish()
     return list(state.tried.values())
 
 
 class _Search:
-    def __init__(self, step: Step) -> None:
-        self.step, self.moves = step, Moves(step)
-        self.tried: dict[Plan, Outcome] = {}
-        self.front: list[Outcome] = []
-        affordable = _EFFORT // max(len(step.ops), 1) ** 2
+    def __init__(self, sim: Simulation) -> None:
+        self.sim, self.moves = sim, Moves(sim)
+        self.tried: dict[Buffers, Plan] = {}
+        self.front: list[Plan] = []
+        affordable = _EFFORT // max(len(sim.ops), 1) ** 2
         self.effort = min(max(affordable, _MIN_SIMULATIONS), _MAX_SIMULATIONS)
 
-    def judge(self, plan: Plan) -> Outcome:
+    def judge(self, saved: Buffers) -> Plan:
         self.effort -= 1
-        if plan not in self.tried:
-            self.tried[plan] = outcome = self.step.simulate(plan).outcome
-            self.front = frontier([*self.front, outcome])
-        return self.tried[plan]
+        if saved not in self.tried:
+            self.tried[saved] = plan = self.sim.run(saved).plan
+            self.front = staircase([*self.front, plan])
+        return self.tried[saved]
 
-    def lag(self, outcome: Outcome) -> float:
-        """Return by what share a peak exceeds the best for so little runtime."""
-        k = bisect_left(self.front, -outcome.runtime, key=lambda o: -o.runtime)
-        return outcome.peak / max(self.front[k].peak, 1) - 1
+    def lag(self, plan: Plan) -> float:
+        """Return by what share a peak exceeds the best for so little cost."""
+        k = bisect_left(self.front, -plan.cost, key=lambda o: -o.cost)
+        return plan.peak / max(self.front[k].peak, 1) - 1
 
     def sweep(self) -> None:
         """Fill each segmentation to various levels, more finely where it does well."""
-        reserve = self.effort // 3
-        curves: list[tuple[Callable[[int], Plan], dict[int, Outcome]]] = []
+        reserve = self.effort // _POLISH_PART
+        curves: list[tuple[Callable[[int], Buffers], dict[int, Plan]]] = []
         for cuts in dict.fromkeys([frozenset(), *self.moves.segmentations()]):
-            base = self.step.simulate(cuts)
+            base = self.sim.run(cuts)
             items = self.moves.items(base)
-            make: Callable[[int], Plan]
+            make: Callable[[int], Buffers]
             if cuts:
-                low, make = base.outcome.peak, partial(self.moves.fill, base, items)
+                low, make = base.plan.peak, partial(self.moves.fill, base, items)
             else:
                 low, make = 0, partial(self.moves.pack, items)
             span = sum(item.size for item in items)
@@ -95,7 +103,7 @@ class _Search:
                     a, b = curve[low], curve[high]
                     width = (high - low) / max(b.peak, 1)
                     promise = width - _LAG_PENALTY * min(self.lag(a), self.lag(b))
-                    if a.runtime != b.runtime and promise > _FINEST_GAP:
+                    if a.cost != b.cost and promise > _FINEST_GAP:
                         gaps.append((-promise, k, (low + high) // 2))
             if not gaps:
                 return
@@ -105,18 +113,16 @@ class _Search:
 
     def polish(self) -> None:
         """Try the neighbors of the best plans in turn, for as long as effort lasts."""
-        pending: dict[Plan, Iterator[Plan]] = {}
+        pending: dict[Buffers, Iterator[Buffers]] = {}
         while self.effort > 0:
             effort = self.effort
-            for outcome in self.front[::-1]:
-                if outcome.plan not in pending:
+            for plan in self.front[::-1]:
+                if plan.saved not in pending:
                     self.effort -= 1
-                    pending[outcome.plan] = self.moves.neighbors(
-                        self.step.simulate(outcome.plan)
-                    )
-                untried = (p for p in pending[outcome.plan] if p not in self.tried)
-                for plan in itertools.islice(untried, 1):
-                    self.judge(plan)
+                    pending[plan.saved] = self.moves.neighbors(self.sim.run(plan.saved))
+                untried = (p for p in pending[plan.saved] if p not in self.tried)
+                for saved in itertools.islice(untried, 1):
+                    self.judge(saved)
                 if self.effort <= 0:
                     return
             if self.effort == effort:

@@ -11,10 +11,3 @@ def bytes_allowed(budget: float, total: int) -> int:
     while k > 0 and k / total > budget:
         k -= 1
     return k
-
-
-def capacity_in_bytes(sizes: list[float], shares: list[float], budget: float) -> int:
-    """Return budget in bytes, given that shares[i] stands for sizes[i] bytes."""
-    if not any(sizes):
-        return 0
-    return bytes_allowed(budget, round(max(sizes) / max(shares)))

@@ -1,11 +1,20 @@
-"""Reads activation_peak_memory_budget, and writes sizes for people."""
+"""What the planner is told: its settings, and the tools that it may borrow."""
 
 from __future__ import annotations
 
 import math
 import re
 from numbers import Real
-from typing import NamedTuple
+from typing import NamedTuple, TYPE_CHECKING
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from torch import fx
+    from torch.utils._ordered_set import OrderedSet
+
+    from ...partitioners import MinCutOptions
 
 
 _SIZE = re.compile(
@@ -17,9 +26,29 @@ _SIZE = re.compile(
 class PeakBudget(NamedTuple):
     amount: float
     is_share: bool
+    # As the user wrote it, for messages.
+    text: str
 
     def in_bytes(self, peak_at_budget_1: int) -> int:
         return int(self.amount * peak_at_budget_1 if self.is_share else self.amount)
+
+
+class Options(NamedTuple):
+    peak_budget: PeakBudget | None
+    # activation_memory_budget, or the region's own.
+    memory_budget: float
+    # Whether to price ops with the partitioner's estimator, rather than by FLOPs.
+    uses_estimator: bool
+    ban_reductions: bool
+
+
+class Partitioner(NamedTuple):
+    """What the planner borrows from partitioners.py."""
+
+    estimate_runtime: Callable[[fx.Node], float]
+    choose: Callable[..., list[fx.Node]]
+    min_cut: Callable[..., tuple[list[fx.Node], OrderedSet[fx.Node]]]
+    min_cut_options: type[MinCutOptions]
 
 
 def parse_peak_budget(setting: object) -> PeakBudget:
@@ -37,14 +66,7 @@ def parse_peak_budget(setting: object) -> PeakBudget:
             f"of bytes (8e9), a size ('8GiB', '8 GB', '512mib', '1.5G') or a number "
             f"from 0 to 1, as a share of the peak at activation_memory_budget=1."
         )
+    text = f"activation_peak_memory_budget={setting!r}"
     if unit:
-        return PeakBudget(round(amount * unit), False)
-    return PeakBudget(amount, amount <= 1)
-
-
-def format_bytes(size: int) -> str:
-    """Round up, so that a printed peak can be given back as a budget."""
-    for name, unit in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
-        if size >= unit:
-            return f"{-(-100 * size // unit) / 100:.2f} {name}"
-    return f"{size} B"
+        return PeakBudget(round(amount * unit), False, text)
+    return PeakBudget(amount, amount <= 1, text)

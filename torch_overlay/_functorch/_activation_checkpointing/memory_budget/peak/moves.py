@@ -11,95 +11,103 @@ import itertools
 import logging
 from typing import NamedTuple, TYPE_CHECKING
 
-from .knapsack import dp_knapsack_sliding_hirschberg
-from .knapsack_limits import bounded_work
+from ...solver.limits import solve_knapsack, WorkCap
 
 
 if TYPE_CHECKING:
     from collections.abc import Container, Iterator
 
-    from .peak_simulation import Plan, Step, Trace
+    from .simulation import Buffers, Simulation, Trace
 
 
+# Near its best length a segmentation's peak is flat, so lengths this far apart lose
+# about 1%, and some 25 of them span a thousandfold range.
 _SEGMENT_SHRINK = 1.3
+# The best count is about the square root of the depth, so far below this.
+_MAX_SEGMENTS = 1024
+# Choosing cuts takes time in the square of this. Each segment is within an eighth
+# of its limit.
 _CUTS_TRIED_PER_SEGMENT = 8
+# Enough to get from a matmul past its bias, activation, dropout and casts.
 _MAX_SLIDE = 6
+# Each repair mends the worst excess. What is left only makes a worse candidate.
 _MAX_REPAIRS = 4
-_KNAPSACK_WORK = 1 << 23
+# About 10 ms. This is one of hundreds of candidates, so a near miss is no news.
+_KNAPSACK_CAP = WorkCap(1 << 23, logging.DEBUG)
 
 
 class _Item(NamedTuple):
     # Saving buffers takes room until this position of the backward pass.
     position: int
-    buffers: Plan
+    buffers: Buffers
     size: int
-    runtime: float
+    cost: float
 
 
 class Moves:
-    def __init__(self, step: Step) -> None:
-        self._step = step
-        self._order = step.simulate(frozenset()).order
-        self._writer = {b: op for op in step.ops for b in op.writes}
-        self.readers: list[list[int]] = [[] for _ in step.sizes]
+    def __init__(self, sim: Simulation) -> None:
+        self._sim = sim
+        self._order = sim.run(frozenset()).order
+        self._writer = {b: op for op in sim.ops for b in op.writes}
+        self.readers: list[list[int]] = [[] for _ in sim.sizes]
         for i in self._order:
-            for b in step.ops[i].reads:
+            for b in sim.ops[i].reads:
                 self.readers[b].append(i)
         # For each expensive op, the sets of buffers that spare it a second run.
         self._covers = {
-            i: [*self._covers_of(i)] for i in self._order if step.ops[i].runtime > 0
+            i: [*self._covers_of(i)] for i in self._order if not sim.ops[i].is_cheap
         }
 
-    def _size(self, buffers: Plan) -> int:
-        return sum([self._step.sizes[b] for b in buffers])
+    def _size(self, buffers: Buffers) -> int:
+        return sum([self._sim.sizes[b] for b in buffers])
 
-    def _covers_of(self, i: int) -> Iterator[Plan]:
+    def _covers_of(self, i: int) -> Iterator[Buffers]:
         """Its own results, then those of each cheap op that alone consumes them."""
-        ops, readers = self._step.ops, self.readers
+        ops, readers = self._sim.ops, self.readers
         cover = frozenset(b for b in ops[i].writes if readers[b])
         for _ in range(_MAX_SLIDE):
-            if cover <= self._step.saveable:
+            if cover <= self._sim.saveable:
                 yield cover
             links = [
                 b
                 for b in sorted(cover)
                 if len(readers[b]) == 1
                 and ops[readers[b][0]].in_forward
-                and not ops[readers[b][0]].runtime
+                and ops[readers[b][0]].is_cheap
             ]
             if not links:
                 return
             following = ops[readers[links[0]][0]].writes
             cover = cover - {links[0]} | {b for b in following if readers[b]}
 
-    def segmentations(self) -> Iterator[Plan]:
+    def segmentations(self) -> Iterator[Buffers]:
         """Yield the cheapest cuts for ever shorter segments."""
-        step = self._step
+        sim = self._sim
         # After each forward op: the bytes so far that gradient ops read, and the
         # buffers that later forward ops still need, with their prices.
         points: list[tuple[int, int, dict[int, float]]] = []
         crossing: dict[int, float] = {}
         last_use: dict[int, int] = {}
         weight = 0
-        for i in sorted(i for i in self._order if step.ops[i].in_forward):
-            for b in step.ops[i].writes:
-                uses = [r for r in self.readers[b] if step.ops[r].in_forward]
+        for i in sorted(i for i in self._order if sim.ops[i].in_forward):
+            for b in sim.ops[i].writes:
+                uses = [r for r in self.readers[b] if sim.ops[r].in_forward]
                 if len(uses) < len(self.readers[b]):
-                    weight += step.sizes[b]
-                if uses and b in step.saveable:
+                    weight += sim.sizes[b]
+                if uses and b in sim.saveable:
                     last_use[b] = max(uses)
-                    crossing[b] = step.sizes[b]
+                    crossing[b] = sim.sizes[b]
             crossing = {b: price for b, price in crossing.items() if last_use[b] > i}
             points.append((i, weight, crossing.copy()))
         limit = float(weight)
         smallest = max((b[1] - a[1] for a, b in itertools.pairwise(points)), default=0)
-        while limit > max(smallest / 2, weight / 1024, 1):
+        while limit > max(smallest / 2, weight / _MAX_SEGMENTS, 1):
             limit /= _SEGMENT_SHRINK
             yield self._cheapest_cuts(points, limit)
 
     def _cheapest_cuts(
         self, points: list[tuple[int, int, dict[int, float]]], limit: float
-    ) -> Plan:
+    ) -> Buffers:
         width = limit / _CUTS_TRIED_PER_SEGMENT
         narrowest = [
             min(group, key=lambda point: (sum(point[2].values()), -point[0]))
@@ -117,26 +125,26 @@ class Moves:
                 options.append((price, k))
             price, k = min(options)
             best.append((price, weight, crossing, k))
-        plan: set[int] = set()
+        saved: set[int] = set()
         k = len(best) - 1
         while k > 0:
-            plan.update(best[k][2])
+            saved.update(best[k][2])
             k = best[k][3]
-        return frozenset(plan)
+        return frozenset(saved)
 
     def items(self, trace: Trace) -> list[_Item]:
         """Soonest needed first: of equal items, those are held for the least time."""
         items = []
         for position, i in enumerate(trace.order):
             if covers := self._covers.get(i):
-                missing = [cover - trace.outcome.plan for cover in reversed(covers)]
+                missing = [cover - trace.plan.saved for cover in reversed(covers)]
                 buffers = min(missing, key=self._size)
-                runtime = self._step.ops[i].runtime
-                items.append(_Item(position, buffers, self._size(buffers), runtime))
+                cost = self._sim.ops[i].cost
+                items.append(_Item(position, buffers, self._size(buffers), cost))
         return items
 
-    def fill(self, trace: Trace, items: list[_Item], level: int) -> Plan:
-        """Add to a plan what saves the most runtime with usage staying under level."""
+    def fill(self, trace: Trace, items: list[_Item], level: int) -> Buffers:
+        """Add to a plan what saves the most cost with usage staying under level."""
         highest = [0, *itertools.accumulate(trace.usage, max)]
         rooms = {
             item.position: max(level - highest[item.position], 0) for item in items
@@ -156,63 +164,58 @@ class Moves:
                 break
             late = [item for item in items if item.position >= start]
             items = items[: -len(late)] + _pack(late, rooms[start])
-        return trace.outcome.plan.union(*(item.buffers for item in chosen))
+        return trace.plan.saved.union(*(item.buffers for item in chosen))
 
-    def pack(self, items: list[_Item], capacity: int) -> Plan:
+    def pack(self, items: list[_Item], capacity: int) -> Buffers:
         """Choose by total size alone, as activation_memory_budget does."""
         return frozenset().union(*(item.buffers for item in _pack(items, capacity)))
 
-    def neighbors(self, trace: Trace) -> Iterator[Plan]:
+    def neighbors(self, trace: Trace) -> Iterator[Buffers]:
         """Yield small changes to a plan, the most promising first."""
-        step, plan = self._step, trace.outcome.plan
+        sim, saved = self._sim, trace.plan.saved
         top = trace.usage.index(max(trace.usage))
-        read_by_then = {b for i in trace.order[: top + 1] for b in step.ops[i].reads}
-        read_later = {b for i in trace.order[top:] for b in step.ops[i].reads}
-        idle = sorted(plan - read_by_then - step.required, key=lambda b: -step.sizes[b])
-        cheap = [b for b in idle if self._is_cheap(b, plan)]
+        read_by_then = {b for i in trace.order[: top + 1] for b in sim.ops[i].reads}
+        read_later = {b for i in trace.order[top:] for b in sim.ops[i].reads}
+        idle = sorted(saved - read_by_then - sim.required, key=lambda b: -sim.sizes[b])
+        cheap = [b for b in idle if self._is_cheap(b, saved)]
         if cheap:
-            kept = set(plan)
+            kept = set(saved)
             for b in cheap:
                 if self._is_cheap(b, kept):
                     kept.remove(b)
             yield frozenset(kept)
-        yield from (plan - {b} for b in cheap)
+        yield from (saved - {b} for b in cheap)
         replayed = [
             b
             for i in trace.order[: top + 1]
-            for b in step.ops[i].writes
-            if b in read_later and b in step.saveable and b not in plan
+            for b in sim.ops[i].writes
+            if b in read_later and b in sim.saveable and b not in saved
         ]
-        yield from (plan | {b} for b in sorted(replayed, key=lambda b: -step.sizes[b]))
-        yield from (plan - {b} for b in idle)
+        yield from (saved | {b} for b in sorted(replayed, key=lambda b: -sim.sizes[b]))
+        yield from (saved - {b} for b in idle)
         items = self.items(trace)
-        yield from (plan | item.buffers for item in items)
-        for item in sorted(items, key=lambda item: -item.runtime / max(item.size, 1)):
+        yield from (saved | item.buffers for item in items)
+        for item in sorted(items, key=lambda item: -item.cost / max(item.size, 1)):
             yield from (
-                plan - {b} | item.buffers
+                saved - {b} | item.buffers
                 for b in idle
-                if step.sizes[b] >= item.size / 2
+                if sim.sizes[b] >= item.size / 2
             )
 
-    def _is_cheap(self, buffer: int, plan: Container[int]) -> bool:
-        """Whether it follows from the rest of plan without an expensive op."""
+    def _is_cheap(self, buffer: int, saved: Container[int]) -> bool:
+        """Whether it follows from the rest of saved without an expensive op."""
         stack, seen = [buffer], {buffer}
         while stack:
             op = self._writer[stack.pop()]
-            if op.runtime:
+            if not op.is_cheap:
                 return False
-            missing = [b for b in op.reads if b not in plan and b not in seen]
+            missing = [b for b in op.reads if b not in saved and b not in seen]
             seen.update(missing)
             stack += missing
         return True
 
 
 def _pack(items: list[_Item], capacity: int) -> list[_Item]:
-    sizes: list[float] = [item.size for item in items]
-    runtimes = [item.runtime for item in items]
-    # One of many candidates, so a near-optimal one is no news.
-    with bounded_work(_KNAPSACK_WORK, logging.DEBUG):
-        _, chosen, _ = dp_knapsack_sliding_hirschberg(
-            sizes, runtimes, capacity, scale=1
-        )
+    sizes, costs = [item.size for item in items], [item.cost for item in items]
+    _, chosen, _ = solve_knapsack(sizes, costs, capacity, cap=_KNAPSACK_CAP)
     return [items[k] for k in chosen]

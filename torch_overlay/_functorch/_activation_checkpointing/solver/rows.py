@@ -1,9 +1,9 @@
-"""The two profiles of one Hirschberg step, and the best way to join them.
+"""The two profiles of one Hirschberg division, and the best way to join them.
 
-A profile never falls as capacity grows, so a row is kept as its *steps*: the
-(weight, value) points at which it rises. A step is dropped when the fractional
+A profile never falls as capacity grows, so a row is kept as its *points*: the
+(weight, value) pairs at which it rises. A point is dropped when the fractional
 bound shows that no completion reaches the floor. Short rows are Python lists;
-long ones move to hirschberg_tensors.
+long ones move to tensor_rows.
 """
 
 from __future__ import annotations
@@ -13,19 +13,21 @@ import math
 from bisect import bisect_right
 from typing import TypeAlias
 
-from .hirschberg_tensors import join_rows, Step, Sweep, TensorRow, Workspace
+from .tensor_rows import join_rows, Point, Sweep, TensorRow, Workspace
 
 
 # (weight, value, a tag of the caller's). Plain tuples: these loops are hot.
 Item: TypeAlias = tuple[int, int, int]
 
+# Past about this length, the fixed cost of some twenty tensor calls is repaid.
 _LONGEST_LIST = 128
-_LIST_STEP_WORK = 1024
+# A pass of the Python loop takes about a microsecond, a dense cell a nanosecond.
+_LIST_POINT_WORK = 1024
 
 
 def best_split(
     items: list[Item], middle: int, capacity: int, floor: int, workspace: Workspace
-) -> tuple[Step, Step] | None:
+) -> tuple[Point, Point] | None:
     """Return what items[:middle] and items[middle:] weigh and earn in an optimum.
 
     Returns None if the optimum is below floor.
@@ -64,22 +66,22 @@ def best_split(
 
 def _profile(
     sweep: Sweep, order: list[tuple[int, int, int]], side: str, workspace: Workspace
-) -> list[Step] | TensorRow:
+) -> list[Point] | TensorRow:
     """Slide one row over order, a list of (item, start, end of the unseen items)."""
     weights, values, weight_sums, value_sums, capacity, floor = sweep
     row = [(0, 0)]
     for done, (i, start, end) in enumerate(order):
         if len(row) > _LONGEST_LIST and sweep.largest_number() < 1 << 62:
             return TensorRow(row, sweep, side, workspace).slide(order[done:])
-        workspace.spend(len(row) * _LIST_STEP_WORK, steps=len(row))
+        workspace.spend(len(row) * _LIST_POINT_WORK, points=len(row))
         weight, value = weights[i], values[i]
         room = capacity - weight
         merged = row + [(w + weight, v + value) for w, v in row if w <= room]
         merged.sort()
         reach, goal = weight_sums[start] + capacity, floor + value_sums[start]
         row, best = [], -1
-        for step in merged:
-            w, v = step
+        for point in merged:
+            w, v = point
             if v <= best:
                 continue
             best = v
@@ -90,22 +92,22 @@ def _profile(
             if v >= goal:
                 if row and row[-1][0] == w:
                     row.pop()
-                row.append(step)
+                row.append(point)
         if not row:
             break
     return row
 
 
 def _join_lists(
-    left: list[Step], right: list[Step], capacity: int
-) -> tuple[Step, Step] | None:
+    left: list[Point], right: list[Point], capacity: int
+) -> tuple[Point, Point] | None:
     best, split = -1, None
     j = len(right) - 1
-    for step in left:
-        while j >= 0 and step[0] + right[j][0] > capacity:
+    for point in left:
+        while j >= 0 and point[0] + right[j][0] > capacity:
             j -= 1
         if j < 0:
             break
-        if step[1] + right[j][1] > best:
-            best, split = step[1] + right[j][1], (step, right[j])
+        if point[1] + right[j][1] > best:
+            best, split = point[1] + right[j][1], (point, right[j])
     return split

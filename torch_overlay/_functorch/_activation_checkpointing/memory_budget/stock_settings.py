@@ -41,7 +41,7 @@ def time_on_cpu(node: fx.Node, materialize: Callable[[Any], Any]) -> float:
 
 
 def _filled_like(x: torch.Tensor) -> torch.Tensor:
-    span = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride()))
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
     value = 0.5 if x.is_floating_point() else 0
     flat = torch.full((span if x.numel() else 0,), value, dtype=x.dtype, device="cpu")
     return flat.as_strided(x.shape, x.stride())

@@ -4,46 +4,50 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import NamedTuple, TYPE_CHECKING
 
-from .hirschberg_tensors import KnapsackTooHardError, Workspace
-from .knapsack_problem import shrink_values
-from .knapsack_reductions import by_ratio, fractional_bound, Kind, solve
+from .problem import IntegerKnapsack, shrink_values
+from .reductions import by_ratio, fractional_bound, Kind, solve
+from .tensor_rows import KnapsackTooHardError, Workspace
 
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Sequence
 
 
 log = logging.getLogger(__name__)
 
-# In dense cell updates: a second or two. Counted, not timed, so that ranks agree.
-COMPILE_WORK = 1 << 31
+# A millionth of the capacity: rows of a few megabytes, and a negligible loss.
 _FINEST_GRID = 1 << 20
 
-_bound: ContextVar[tuple[int, int] | None] = ContextVar("knapsack_bound", default=None)
+
+class WorkCap(NamedTuple):
+    """A solve that needs more work returns a near-optimal set, and logs that."""
+
+    # In updates of a dense cell. Counted, not timed, so that ranks agree.
+    updates: int
+    log_level: int = logging.WARNING
 
 
-@contextlib.contextmanager
-def bounded_work(
-    max_work: int = COMPILE_WORK, log_level: int = logging.WARNING
-) -> Iterator[None]:
-    """Within this, a solve that needs more work returns a near-optimal set."""
-    token = _bound.set((max_work, log_level))
-    try:
-        yield
-    finally:
-        _bound.reset(token)
+# A second or two, which is little beside a compile.
+COMPILE_CAP = WorkCap(1 << 31)
 
 
-def solve_within_limits(kinds: list[Kind], capacity: int) -> dict[int, int]:
-    if (bound := _bound.get()) is None:
-        return solve(kinds, capacity, Workspace())
-    max_work, log_level = bound
+def solve_knapsack(
+    memory: Sequence[float],
+    runtime: Sequence[float],
+    max_memory: float,
+    scale: float = 1,
+    cap: WorkCap | None = None,
+) -> tuple[float, list[int], list[int]]:
+    """As dp_knapsack_sliding_hirschberg, but with a cap it never gives up."""
+    problem = IntegerKnapsack(memory, runtime, max_memory, scale)
+    kinds, capacity = problem.kinds, problem.capacity
+    if cap is None:
+        return problem.answer(solve(kinds, capacity, Workspace()))
     with contextlib.suppress(KnapsackTooHardError):
-        return solve(kinds, capacity, Workspace(max_work))
-    return _approximate(kinds, capacity, max_work, log_level)
+        return problem.answer(solve(kinds, capacity, Workspace(cap.updates)))
+    return problem.answer(_approximate(kinds, capacity, *cap))
 
 
 def _approximate(

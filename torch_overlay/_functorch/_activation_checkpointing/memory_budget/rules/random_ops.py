@@ -15,22 +15,13 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .saved_set import (
-    is_checkpointed,
-    is_for_inductor,
-    results_of,
-    tangents_of,
-    trace_backward,
-    wrapped_nodes,
-)
+from ..joint_graph import is_checkpointed, results_of, tangents_of, wrapped_nodes
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from torch import fx
 
-    from ..partitioners import NodeInfo
+    from ..joint_graph import JointGraph
 
 
 # The devices whose generator run_with_rng_state can restore.
@@ -42,21 +33,19 @@ _PHILOX_STATE_BYTES = 16
 class RandomOps:
     """Sorts the forward pass's random ops by how their draw can be kept."""
 
-    def __init__(
-        self, graph: fx.Graph, node_info: NodeInfo, size_of: Callable[[fx.Node], int]
-    ) -> None:
+    def __init__(self, joint: JointGraph) -> None:
         # Ops that may run again, with the bytes of generator state that costs.
         self.replayable: dict[fx.Node, int] = {}
         self.unrepeatable: list[fx.Node] = []
         # Inductor reorders replayed ops and picks new layouts for their inputs, and
         # either changes the draw. Its own random ops need only their seeds.
-        can_replay = not is_for_inductor() and _has_room_for_states(graph)
-        for node in node_info.required_fw_nodes:
+        can_replay = joint.backend == "eager" and _has_room_for_states(joint.graph)
+        for node in joint.node_info.required_fw_nodes:
             if not _is_random(node):
                 continue
             state = _state_bytes(node)
             if state and (
-                is_checkpointed(node) or (can_replay and state < size_of(node))
+                is_checkpointed(node) or (can_replay and state < joint.size_of(node))
             ):
                 self.replayable[node] = state
             else:
@@ -64,19 +53,15 @@ class RandomOps:
 
 
 def keep_random_draws(
-    graph: fx.Graph,
-    node_info: NodeInfo,
-    saved_values: list[fx.Node],
-    saved_sym_nodes: list[fx.Node],
-    size_of: Callable[[fx.Node], int],
+    joint: JointGraph, saved_values: list[fx.Node], saved_sym_nodes: list[fx.Node]
 ) -> bool:
     """Extend saved_values, and tag the ops to replay. Return whether there are any."""
-    ops = RandomOps(graph, node_info, size_of)
+    ops = joint.analysis(RandomOps)
     if not ops.replayable and not ops.unrepeatable:
         return False
     results = [result for node in ops.unrepeatable for result in results_of(node)]
     saved = dict.fromkeys(saved_values + saved_sym_nodes)
-    reads, runs = trace_backward(graph, node_info, [*saved, *results])
+    reads, runs = joint.backward([*saved, *results])
     saved_values += [node for node in reads if node not in saved]
     replayed = [node for node in runs if node in ops.replayable]
     for node in replayed:

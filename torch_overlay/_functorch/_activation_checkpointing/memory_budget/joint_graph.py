@@ -1,9 +1,9 @@
-"""What follows, in a joint graph, from a choice of values to save."""
+"""A joint forward and backward graph, and what follows from saving some values."""
 
 from __future__ import annotations
 
 import operator
-from typing import NamedTuple, TYPE_CHECKING
+from typing import Any, NamedTuple, TYPE_CHECKING, TypeVar
 
 import torch
 from torch import fx
@@ -11,13 +11,14 @@ from torch.types import py_sym_types
 from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .. import config
-
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
 
-    from ..partitioners import NodeInfo
+    from ...partitioners import NodeInfo
+
+
+_T = TypeVar("_T")
 
 
 class Backward(NamedTuple):
@@ -27,22 +28,59 @@ class Backward(NamedTuple):
     runs: list[fx.Node]
 
 
-def trace_backward(
-    graph: fx.Graph, node_info: NodeInfo, saved: Iterable[fx.Node]
-) -> Backward:
-    """Both lists are in graph order."""
-    is_saved = OrderedSet(saved)
-    needed = OrderedSet(node_info.required_bw_nodes)
-    reads, runs = [], []
-    for node in reversed(graph.nodes):
-        if node not in needed or node.op == "output":
-            continue
-        if node in is_saved:
-            reads.append(node)
-        elif node.op != "placeholder":
-            runs.append(node)
-            needed.update(node.all_input_nodes)
-    return Backward(reads[::-1], runs[::-1])
+class JointGraph:
+    """All hooks of one partition share one of these, and with it every analysis."""
+
+    def __init__(
+        self, graph: fx.Graph, node_info: NodeInfo, size_of: Callable[[fx.Node], int]
+    ) -> None:
+        self.graph, self.node_info, self._size_of = graph, node_info, size_of
+        self._analyses: dict[object, Any] = {}
+
+    @classmethod
+    def of(
+        cls, graph: fx.Graph, node_info: NodeInfo, size_of: Callable[[fx.Node], int]
+    ) -> JointGraph:
+        joint: JointGraph = vars(node_info).setdefault(
+            "_joint_graph", cls(graph, node_info, size_of)
+        )
+        return joint
+
+    def analysis(self, kind: Callable[..., _T], *options: object) -> _T:
+        """Return kind(self, *options), which is worked out only once."""
+        if (kind, options) not in self._analyses:
+            self._analyses[kind, options] = kind(self, *options)
+        result: _T = self._analyses[kind, options]
+        return result
+
+    @property
+    def backend(self) -> str:
+        """A compiler that does not run the ops as they stand gives its name."""
+        name: str = getattr(self.graph.owning_module, "meta", {}).get(
+            "backend", "eager"
+        )
+        return name
+
+    def size_of(self, node: fx.Node) -> int:
+        """The partitioner's measure, but 0 for what it refuses, as script objects."""
+        value = node.meta.get("val")
+        has_size = isinstance(value, (torch.Tensor, tuple, list, dict, *py_sym_types))
+        return self._size_of(node) if has_size else 0
+
+    def backward(self, saved: Iterable[fx.Node]) -> Backward:
+        """Both lists are in graph order."""
+        is_saved = OrderedSet(saved)
+        needed = OrderedSet(self.node_info.required_bw_nodes)
+        reads, runs = [], []
+        for node in reversed(self.graph.nodes):
+            if node not in needed or node.op == "output":
+                continue
+            if node in is_saved:
+                reads.append(node)
+            elif node.op != "placeholder":
+                runs.append(node)
+                needed.update(node.all_input_nodes)
+        return Backward(reads[::-1], runs[::-1])
 
 
 def tangents_of(graph: fx.Graph) -> list[fx.Node]:
@@ -58,27 +96,11 @@ def results_of(node: fx.Node) -> list[fx.Node]:
     return [result for part in parts for result in results_of(part)]
 
 
-def lenient(size_of: Callable[[fx.Node], int]) -> Callable[[fx.Node], int]:
-    """Wrap size_of, which refuses inputs such as script objects, to count them as 0."""
-
-    def size(node: fx.Node) -> int:
-        value = node.meta.get("val")
-        has_size = isinstance(value, (torch.Tensor, tuple, list, dict, *py_sym_types))
-        return size_of(node) if has_size else 0
-
-    return size
-
-
 def is_checkpointed(node: fx.Node) -> bool:
     return node.meta.get("recompute") in (
         CheckpointPolicy.MUST_RECOMPUTE,
         CheckpointPolicy.PREFER_RECOMPUTE,
     )
-
-
-def is_for_inductor() -> bool:
-    """The partitioner is not told its backend, but Inductor sets this flag."""
-    return config.unlift_effect_tokens
 
 
 def viewed_node(node: fx.Node) -> fx.Node | None:

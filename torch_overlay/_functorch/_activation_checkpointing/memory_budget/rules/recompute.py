@@ -15,15 +15,14 @@ from torch import fx
 from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .. import config
-from .._aot_autograd.descriptors import InputMutationAOTOutput
-from .saved_set import is_checkpointed, trace_backward, viewed_node, wrapped_nodes
+from ...._aot_autograd.descriptors import InputMutationAOTOutput
+from ..joint_graph import is_checkpointed, viewed_node, wrapped_nodes
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Mapping
+    from collections.abc import Iterable, Mapping
 
-    from ..partitioners import NodeInfo
+    from ..joint_graph import JointGraph
 
 
 aten = torch.ops.aten
@@ -33,16 +32,24 @@ _LAST_RESORT = 1 << 80
 
 
 class RecomputeRules:
-    def __init__(
-        self, graph: fx.Graph, node_info: NodeInfo, size_of: Callable[[fx.Node], int]
-    ) -> None:
-        self.graph, self.node_info, self.size_of = graph, node_info, size_of
-        self.banned = OrderedSet(filter(_may_not_rerun, node_info.required_fw_nodes))
-        self.overwritten = _overwritten_inputs(graph, node_info)
+    def __init__(self, joint: JointGraph, may_rerun_collectives: bool) -> None:
+        self.joint, self.graph, self.node_info = joint, joint.graph, joint.node_info
+        self.banned = OrderedSet(
+            node
+            for node in self.node_info.required_fw_nodes
+            if _may_not_rerun(node, may_rerun_collectives)
+        )
+        self.overwritten = _overwritten_inputs(joint)
         self._stale = OrderedSet(self.overwritten)
-        for node in graph.nodes:
+        for node in self.graph.nodes:
             if viewed_node(node) in self._stale:
                 self._stale.add(node)
+
+    def obey(self, saved: list[fx.Node], memory_budget: float) -> list[fx.Node]:
+        """Return saved itself if it breaks no rule. May add copies to the graph."""
+        if memory_budget == 1 or not self.is_broken_by(saved):
+            return saved
+        return self.copy_overwritten(self.mend(saved))
 
     def mend(
         self,
@@ -58,20 +65,20 @@ class RecomputeRules:
         """
         banned = self.banned | OrderedSet(also_banned)
         free = OrderedSet([*self.node_info.inputs, *saved]) - self._stale
-        _, runs = trace_backward(self.graph, self.node_info, free)
+        _, runs = self.joint.backward(free)
         cut = self._cheapest_cut(runs, banned, rerun_bytes or {})
         kept = [*free, *cut, *self.overwritten]
-        return trace_backward(self.graph, self.node_info, kept).reads
+        return self.joint.backward(kept).reads
 
     def is_broken_by(self, saved: list[fx.Node]) -> bool:
-        reads, runs = trace_backward(self.graph, self.node_info, saved)
+        reads, runs = self.joint.backward(saved)
         return any(n in self.banned for n in runs) or any(
             n in self._stale for n in reads
         )
 
     def copy_overwritten(self, saved: list[fx.Node]) -> list[fx.Node]:
         """Make the backward pass read a copy of each overwritten input in saved."""
-        runs = OrderedSet(trace_backward(self.graph, self.node_info, saved).runs)
+        runs = OrderedSet(self.joint.backward(saved).runs)
         copies = []
         for node in filter(self.overwritten.__contains__, saved):
             readers = [u for u in node.users if u in runs and not _writes_to(u, node)]
@@ -86,7 +93,7 @@ class RecomputeRules:
             for reader in readers:
                 reader.replace_input_with(node, copy)
             copies.append(copy)
-        return trace_backward(self.graph, self.node_info, saved + copies).reads
+        return self.joint.backward(saved + copies).reads
 
     def _cheapest_cut(
         self,
@@ -139,27 +146,10 @@ class RecomputeRules:
         # A view would keep all of its base alive.
         if not isinstance(value, torch.Tensor) or viewed_node(node) is not None:
             return _LAST_RESORT << 20
-        return _LAST_RESORT if is_checkpointed(node) else self.size_of(node)
+        return _LAST_RESORT if is_checkpointed(node) else self.joint.size_of(node)
 
 
-def obey_recompute_rules(
-    graph: fx.Graph,
-    node_info: NodeInfo,
-    saved: list[fx.Node],
-    size_of: Callable[[fx.Node], int],
-    *,
-    memory_budget: float,
-) -> list[fx.Node]:
-    """Return saved itself if it breaks no rule. May add copies to the graph."""
-    if memory_budget == 1:
-        return saved
-    rules = RecomputeRules(graph, node_info, size_of)
-    if not rules.is_broken_by(saved):
-        return saved
-    return rules.copy_overwritten(rules.mend(saved))
-
-
-def _may_not_rerun(node: fx.Node) -> bool:
+def _may_not_rerun(node: fx.Node, may_rerun_collectives: bool) -> bool:
     if node.op != "call_function" or is_checkpointed(node):
         return False
     if node.target is operator.getitem or viewed_node(node) is not None:
@@ -169,16 +159,19 @@ def _may_not_rerun(node: fx.Node) -> bool:
     parts = [user for user in node.users if user.target is operator.getitem]
     return any(
         n.meta.get("recompute") == CheckpointPolicy.MUST_SAVE for n in (node, *parts)
-    ) or any(map(_has_side_effects, (node, *wrapped_nodes(node))))
+    ) or any(
+        _has_side_effects(n, may_rerun_collectives)
+        for n in (node, *wrapped_nodes(node))
+    )
 
 
-def _has_side_effects(node: fx.Node) -> bool:
+def _has_side_effects(node: fx.Node, may_rerun_collectives: bool) -> bool:
     if node.target is torch.ops.higher_order.with_effects:
         return True
     if not isinstance(node.target, torch._ops.OpOverload):
         return False
     if node.target.namespace == "_c10d_functional":
-        return not config.unsafe_allow_optimization_of_collectives
+        return not may_rerun_collectives
     return node.target._schema.is_mutable
 
 
@@ -186,9 +179,10 @@ def _writes_to(node: fx.Node, target: fx.Node) -> bool:
     return node.target is aten.copy_.default and node.args[0] is target
 
 
-def _overwritten_inputs(graph: fx.Graph, node_info: NodeInfo) -> OrderedSet[fx.Node]:
+def _overwritten_inputs(joint: JointGraph) -> OrderedSet[fx.Node]:
     """An input is overwritten by a copy_ in the graph, or by AOTAutograd after it."""
-    outputs = graph.output_node().meta.get("desc", ())
+    node_info = joint.node_info
+    outputs = joint.graph.output_node().meta.get("desc", ())
     after = [d.mutated_input for d in outputs if isinstance(d, InputMutationAOTOutput)]
     return OrderedSet(
         node

@@ -51,5 +51,5 @@ def _ticks(highest: float) -> list[float]:
     """Return round values from 0 that reach highest."""
     highest = highest or 1
     power = 10.0 ** math.floor(math.log10(highest / 8))
-    step = next(m * power for m in (1, 2, 5, 10, 20) if 8 * m * power >= highest)
-    return [k * step for k in range(math.ceil(highest / step) + 1)]
+    gap = next(m * power for m in (1, 2, 5, 10, 20) if 8 * m * power >= highest)
+    return [k * gap for k in range(math.ceil(highest / gap) + 1)]

@@ -7,7 +7,7 @@ from collections import Counter
 from numbers import Integral
 from typing import TYPE_CHECKING
 
-from .knapsack_reductions import fractional_bound, Kind
+from .reductions import fractional_bound, Kind
 
 
 if TYPE_CHECKING:

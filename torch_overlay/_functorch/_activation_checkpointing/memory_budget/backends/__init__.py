@@ -1,0 +1,1 @@
+"""What differs between the compilers that run a plan: one module for each."""

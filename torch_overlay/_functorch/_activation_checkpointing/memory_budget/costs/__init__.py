@@ -1,0 +1,1 @@
+"""What one op costs, in time and in scratch memory."""

@@ -1,0 +1,1 @@
+"""From a graph to its frontier: model, simulation, moves, search, frontier."""

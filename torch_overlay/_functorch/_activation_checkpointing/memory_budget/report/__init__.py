@@ -1,0 +1,1 @@
+"""Shows a plan, and the frontier that it was chosen from."""

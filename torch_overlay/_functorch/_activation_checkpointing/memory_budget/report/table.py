@@ -1,0 +1,41 @@
+"""Writes a graph's trade-off of peak against recomputation, as a table and a plot."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..peak.search import staircase
+from .plot import tradeoff_svg
+from .text import format_bytes, graph_name, log
+
+
+if TYPE_CHECKING:
+    from ..peak.model import GraphModel
+    from ..peak.simulation import Plan
+
+
+# The log's short form fits on a screen with the plan.
+_ROWS_LOGGED = 12
+
+
+def write_tradeoff(model: GraphModel, plans: list[Plan], directory: str) -> None:
+    points = [(p.peak, p.held, model.flops_share(p)) for p in staircase(plans)]
+    folder, name = Path(directory), graph_name()
+    rows = [f"{peak},{held},{share:.6f}\n" for peak, held, share in points]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{name}.csv").write_text(
+        "".join(["peak_bytes,saved_bytes,recomputed_share\n", *rows])
+    )
+    curve = [(peak, share) for peak, _, share in points]
+    (folder / f"{name}.svg").write_text(tradeoff_svg(name, curve))
+
+    stride = -(-len(points) // _ROWS_LOGGED)
+    table = [
+        f"{format_bytes(peak):>14}{format_bytes(held):>14}{share:>12.1%}"
+        for peak, held, share in [*points[:-1:stride], points[-1]]
+    ]
+    head = f"{'peak':>14}{'saved':>14}{'recomputed':>12}"
+    log.info(
+        "Trade-off, in full in %s.csv\n%s", folder / name, "\n".join([head, *table])
+    )
