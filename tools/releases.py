@@ -49,11 +49,16 @@ class Environment:
     def test(self, *arguments: str, should_pass: bool = True) -> tuple[bool, str]:
         """Return whether the tests did as they should, and pytest's totals."""
         result = self.run("pytest", "-q", "--tb=short", "-W", "ignore", *arguments)
-        as_expected = result.returncode in ((0,) if should_pass else (1, 2))
+        last_line = result.stdout.strip().splitlines()[-1]
+        totals = ", ".join(re.findall(r"\d+ [a-z]+", last_line))
+        if should_pass:
+            as_expected = result.returncode == 0
+        else:
+            # Tests that cannot be collected or set up show nothing about the patch.
+            as_expected = "failed" in totals and "error" not in totals
         if not as_expected:
             print(result.stdout, file=sys.stderr)
-        last_line = result.stdout.strip().splitlines()[-1]
-        return as_expected, ", ".join(re.findall(r"\d+ [a-z]+", last_line))
+        return as_expected, totals
 
     def digests(self) -> dict[Path, bytes]:
         torch = find_target(self.folder / "venv").root / "torch"
@@ -92,8 +97,9 @@ def check_concerns(environment: Environment, release: str, jobs: str) -> bool:
     for lead in patch_set.for_release(version):
         if lead.concern != lead.name:
             continue
-        tests = [path for path in lead.adds if Path(path).name.startswith("test_")]
         patches = patch_set.with_requirements(lead.name, version)
+        added = [path for p in patches if p.concern == lead.name for path in p.adds]
+        tests = [path for path in added if Path(path).name.startswith("test_")]
         environment.apply_only([p for p in patches if p.concern != lead.name], release)
         failed, without = environment.test(*tests, "-x", should_pass=False)
         environment.apply_only(patches, release)

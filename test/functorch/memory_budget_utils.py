@@ -2,6 +2,7 @@
 """Compiles one training step and reports how the partitioner split it."""
 
 import itertools
+import re
 import warnings
 from types import SimpleNamespace
 from unittest import mock
@@ -9,7 +10,7 @@ from unittest import mock
 import torch
 from torch._functorch import config, partitioners
 from torch.testing._internal import common_utils
-from torch.utils import _pytree as pytree
+from torch.utils import _pytree as pytree, flop_counter
 
 
 EXACT = "dp_knapsack_sliding_hirschberg"
@@ -37,13 +38,21 @@ def mlp_args(widths=(16, 32, 32, 32, 32), rows=128):
 
 
 def train_step(
-    fn, args, budget=1.0, solver="dp", backend="aot_eager", dynamic=False, **settings
+    fn,
+    args,
+    budget=1.0,
+    solver="dp",
+    backend="aot_eager",
+    dynamic=False,
+    between=None,
+    **settings,
 ):
     """Run fn, which returns a loss, on copies of args. backend=None runs it eagerly.
 
-    size is what is saved beyond the inputs, in the partitioner's measure.
+    between is called between the passes. size is what is saved beyond the inputs,
+    in the partitioner's measure.
     """
-    step = SimpleNamespace(backward_ops=[], saved=[], size=0, held=0)
+    step = SimpleNamespace(backward_ops=[], saved=[], size=0, held=0, graphs=0)
     choose = partitioners.choose_saved_values_set
     extract = partitioners._extract_fwd_bwd_modules
     reorder = partitioners.reordering_to_mimic_autograd_engine
@@ -54,6 +63,7 @@ def train_step(
 
     def spy_extract(joint, saved, *args, **kwargs):
         modules = extract(joint, saved, *args, **kwargs)
+        step.graphs += 1
         step.saved += [node.name for node in saved]
         step.size += sum(map(partitioners._size_of, saved))
         return modules
@@ -64,6 +74,7 @@ def train_step(
         step.backward_ops += [str(node.target) for node in calls]
         return module
 
+    @torch.compiler.disable
     def pack(tensor):
         if tensor.untyped_storage().data_ptr() not in input_memory:
             step.held += tensor.nbytes
@@ -98,6 +109,8 @@ def train_step(
         torch.manual_seed(1)
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             step.loss = fn(*step.args)
+        if between:
+            between()
         step.loss.backward()
 
     def rerun():
@@ -108,8 +121,18 @@ def train_step(
     step.rerun = rerun
     step.next_draw = torch.rand(())
     step.grads = [t.grad for t in tensors if t.requires_grad]
-    step.warnings = [str(w.message) for w in caught if "budget" in str(w.message)]
+    step.warnings = our_warnings(caught)
     return step
+
+
+def our_warnings(caught):
+    return [
+        str(w.message) for w in caught if re.search("budget|memory", str(w.message))
+    ]
+
+
+def failing_flop_formula(op):
+    return mock.patch.dict(flop_counter.flop_registry, {op: lambda *_, **__: 1 / 0})
 
 
 def count(step, name):

@@ -10,6 +10,8 @@ from memory_budget_utils import (
 
 import torch
 import torch.nn.functional as F
+from torch._functorch import partitioners
+from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -94,6 +96,28 @@ class TestRandomOps(BudgetTestCase):
         with torch._inductor.config.patch(fallback_random=fallback_random):
             plans = [(0.0, "dp"), (0.2, EXACT)]
             self.check(net, plans, mlp_args((8, 32)), backend="inductor")
+
+    def test_inductor_is_known_through_a_custom_partitioner(self):
+        class Custom(CustomPartitionerFn):
+            def __call__(self, module, inputs, **kwargs):
+                kwargs.pop("compiler", None)
+                return partitioners.min_cut_rematerialization_partition(
+                    module, inputs, **kwargs
+                )
+
+            def uuid(self):
+                return None
+
+        settings = {"custom_partitioner_fn": Custom(), "fallback_random": True}
+        net, args = net_with(RANDOM_OPS["dropout"]), mlp_args((8, 64))
+        with torch._inductor.config.patch(settings):
+            step = train_step(net, args, 0.0, backend="inductor")
+        self.assertEqual(count(step, "rng_state"), 0)
+
+    def test_no_flag_is_taken_to_mean_inductor(self):
+        net, args = net_with(RANDOM_OPS["dropout"]), mlp_args((8, 64))
+        step = train_step(net, args, 0.0, unlift_effect_tokens=True)
+        self.assertEqual(count(step, "rng_state"), 1)
 
     def test_dynamic_shapes(self):
         self.check(net_with(RANDOM_OPS["dropout"]), [(0.0, "dp")], dynamic=True)

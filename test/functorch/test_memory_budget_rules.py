@@ -1,6 +1,7 @@
 # Owner(s): ["module: functorch"]
 import functools
 import unittest
+from unittest import mock
 
 from memory_budget_utils import (
     BACKENDS,
@@ -16,6 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config, partitioners
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from torch.testing._internal.common_utils import (
@@ -32,6 +34,7 @@ from torch.utils.checkpoint import (
 
 PLANS = [(0.0, "dp"), (0.0, EXACT), (0.02, "greedy"), (0.4, "dp"), (0.9, EXACT)]
 calls = []
+NO_RULES = mock.Mock(obey=lambda saved, memory_budget: saved)
 
 
 @torch.library.custom_op("test_memory_budget_rules::logged", mutates_args=())
@@ -44,6 +47,32 @@ logged.register_fake(torch.empty_like)
 _register_effectful_op(
     torch.ops.test_memory_budget_rules.logged.default, _EffectType.ORDERED
 )
+
+
+@torch.library.custom_op("test_memory_budget_rules::exchange", mutates_args=())
+def exchange(x: torch.Tensor, group_name: str) -> torch.Tensor:
+    return x.flip(0)
+
+
+exchange.register_fake(lambda x, group_name: torch.empty_like(x))
+
+
+class Centered(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(16, 32), torch.nn.Linear(32, 32)
+        self.first.bias.requires_grad_(False)
+        self.register_buffer("center", torch.zeros(2, 32))
+        self.register_buffer("scale", torch.full((32,), 2.0))
+
+    def forward(self, x):
+        h = (self.first(x) - self.center[1]).tanh()
+        return self.second(h * self.scale).square().mean()
+
+
+def only_counts(x, weights, buffer):
+    buffer.add_(1)
+    return mlp(x, weights)
 
 
 def reads_then_updates(x, weights, buffer):
@@ -100,7 +129,7 @@ class TestRecomputeRules(BudgetTestCase):
             partition_fn=min_cut_rematerialization_partition,
             keep_inference_input_mutations=in_graph,
         )
-        self.check_against_eager(net, buffer_args(), PLANS, backend)
+        self.check_against_eager(net, buffer_args(), [*PLANS, (1.0, "dp")], backend)
 
     @parametrize("backend", BACKENDS)
     def test_saves_a_copy_of_the_buffer_when_that_is_least(self, backend):
@@ -112,6 +141,71 @@ class TestRecomputeRules(BudgetTestCase):
         args = (*mlp_args((16, 32)), torch.linspace(0, 1, 16))
         self.check_against_eager(net, args, [(0.0, "dp")], backend)
         self.assertEqual(train_step(net, args, 0.0, backend=backend).held, 16 * 4)
+
+    @parametrize("backend", BACKENDS)
+    def test_overwritten_buffer_at_budget_1(self, backend):
+        def net(weight, buffer):
+            loss = (weight * buffer.cos()).sum()
+            buffer.add_(1)
+            return loss
+
+        args = torch.randn(16, requires_grad=True), torch.rand(16)
+        self.check_against_eager(net, args, [(1.0, "dp")], backend)
+
+    def test_a_right_plan_at_budget_1_stays(self):
+        for net, args in [(Centered(), mlp_args()[:1]), (only_counts, buffer_args())]:
+            step = train_step(net, args)
+            with mock.patch.object(
+                partitioners, "_recompute_rules", return_value=NO_RULES
+            ):
+                self.assertEqual(step.saved, train_step(net, args).saved)
+
+    @parametrize("backend", BACKENDS)
+    @parametrize("through_data", [True, False])
+    def test_buffer_changed_between_the_passes(self, backend, through_data):
+        net, x = Centered(), mlp_args()[0]
+
+        def gradients(forward):
+            net.center.zero_()
+            loss = forward(x)
+            (net.center.data if through_data else net.center).add_(0.5)
+            return torch.autograd.grad(loss, net.first.weight)
+
+        for budget in (0.0, 0.4):
+            torch._dynamo.reset()
+            with config.patch(activation_memory_budget=budget):
+                got = gradients(torch.compile(net, backend=backend))
+            self.assertEqual(got, gradients(net))
+
+    def test_only_buffers_are_copied(self):
+        step = train_step(Centered(), mlp_args()[:1], 0.0)
+        self.assertEqual(sum("clone" in name for name in step.saved), 1)
+
+    @parametrize("budget,solver", PLANS)
+    def test_must_save_an_op_with_several_results(self, budget, solver):
+        contexts = functools.partial(
+            create_selective_checkpoint_contexts, [torch.ops.aten.topk.default]
+        )
+
+        def region(x):
+            return x.sin().topk(96).values.cos().square()
+
+        def net(x):
+            return checkpoint(region, x, use_reentrant=False, context_fn=contexts).sum()
+
+        args = (torch.randn(64, 128, requires_grad=True),)
+        step = train_step(net, args, budget, solver)
+        self.assertEqual(count(step, "topk"), 0)
+        self.assertEqual(step.grads, train_step(net, args, backend=None).grads)
+
+    @parametrize("budget,solver", PLANS)
+    def test_any_op_on_a_process_group_is_a_collective(self, budget, solver):
+        def net(x, weights):
+            return mlp(exchange(x, "0").tanh(), weights)
+
+        self.assertEqual(
+            count(train_step(net, mlp_args(), budget, solver), "exchange"), 0
+        )
 
     def test_saves_no_copy_when_less_will_do(self):
         step = train_step(reads_view_then_updates, buffer_args(), 0.0)

@@ -1,7 +1,13 @@
 # Owner(s): ["module: functorch"]
 import math
 
-from memory_budget_utils import BudgetTestCase, mlp, mlp_args, train_step
+from memory_budget_utils import (
+    BudgetTestCase,
+    failing_flop_formula,
+    mlp,
+    mlp_args,
+    train_step,
+)
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +33,11 @@ class TestSettings(BudgetTestCase):
         estimator = {"activation_memory_budget_runtime_estimator": "flop"}
         with self.assertRaisesRegex(RuntimeError, "flop. Choose from flops, profile"):
             train_step(mlp, mlp_args(), 0.3, **estimator)
+
+    def test_a_flop_formula_that_raises(self):
+        with failing_flop_formula(torch.ops.aten.mm):
+            step = train_step(mlp, mlp_args(), 0.4)
+        self.assertEqual(step.grads, train_step(mlp, mlp_args()).grads)
 
     @parametrize("dynamic", [False, True])
     def test_profile_estimator_on_cpu(self, dynamic):

@@ -86,6 +86,19 @@ class TestReport(BudgetTestCase):
                 (count(step, "aten.mm") - 16) / 8, float(row["recomputed_share"])
             )
 
+    def test_a_folder_that_cannot_be_made(self):
+        with tempfile.NamedTemporaryFile() as file:
+            for folder in (file.name, f"{file.name}/below", "nul\0", 7):
+                step = run(
+                    activation_peak_memory_tradeoff_dir=folder,
+                    activation_peak_memory_budget=0.5,
+                )
+                (message,) = step.warnings
+                self.assertIn(
+                    f"activation_peak_memory_tradeoff_dir={folder!r}", message
+                )
+                self.assertGreater(count(step, "aten.mm"), 16)
+
     @torch._inductor.config.patch(fx_graph_cache=True, fx_graph_remote_cache=False)
     def test_a_warm_cache_does_not_hide_the_report(self):
         def compile_linear():

@@ -3,17 +3,30 @@ import functools
 import itertools
 import math
 import re
+import warnings
 from unittest import mock
 
-from memory_budget_utils import BudgetTestCase, count, mlp, mlp_args, train_step
+from memory_budget_utils import (
+    BACKENDS,
+    BudgetTestCase,
+    count,
+    failing_flop_formula,
+    mlp,
+    mlp_args,
+    train_step,
+)
 
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
+from torch._functorch import config
 from torch._functorch._activation_checkpointing.memory_budget.options import (
     parse_peak_budget,
 )
-from torch._functorch._activation_checkpointing.memory_budget.peak import search
+from torch._functorch._activation_checkpointing.memory_budget.peak import (
+    planner,
+    search,
+)
 from torch._inductor.utils import fresh_cache
 from torch.profiler import profile, ProfilerActivity
 from torch.testing._internal.common_utils import (
@@ -139,8 +152,11 @@ class TestSetting(BudgetTestCase):
             "1,5G",
             "-1G",
             [1],
+            10**400,
+            -(10**5000),
+            "1e999",
         ):
-            with self.assertRaisesRegex(ValueError, "8GiB"):
+            with self.assertRaisesRegex(ValueError, "^activation_peak.*8GiB"):
                 parse_peak_budget(setting)
 
     def test_compile_shows_the_accepted_forms(self):
@@ -254,6 +270,42 @@ class TestPeakBudget(BudgetTestCase):
         # Two gradients for each of six products, less the input's, and one product
         # that the checkpoint region must run again.
         self.assertGreaterEqual(count(step, "aten.mm"), 12)
+
+    @parametrize("backend", BACKENDS)
+    def test_a_backward_that_allocates_nothing(self, backend):
+        for net in (torch.add, lambda a, b: torch.cat([a, b]), lambda a, b: a.t()):
+            a, b = (torch.randn(4, 4, requires_grad=True) for _ in range(2))
+            torch._dynamo.reset()
+            with (
+                config.patch(activation_peak_memory_budget=0.5),
+                warnings.catch_warnings(record=True) as caught,
+            ):
+                warnings.simplefilter("always")
+                torch.compile(net, backend=backend)(a, b).sum().backward()
+            self.assertEqual(a.grad, torch.ones(4, 4))
+            self.assertNotIn("could not be planned", str([w.message for w in caught]))
+
+    def test_a_flop_formula_that_raises(self):
+        with failing_flop_formula(torch.ops.aten.mm):
+            step = train_step(stack, stack_args(), activation_peak_memory_budget=0.6)
+        self.assertEqual(step.warnings, [])
+        self.assertEqual(step.grads, train_step(stack, stack_args()).grads)
+
+    def test_attention_with_grouped_queries(self):
+        def net(q, k):
+            return F.scaled_dot_product_attention(q.sin(), k, k, enable_gqa=True).sum()
+
+        args = [torch.randn(1, heads, 8, 8, requires_grad=True) for heads in (4, 2)]
+        step = train_step(net, args, activation_peak_memory_budget="1GB")
+        self.assertEqual(step.warnings, [])
+        self.assertEqual(step.grads, train_step(net, args, backend=None).grads)
+
+    def test_a_failure_to_plan_costs_only_a_warning(self):
+        with mock.patch.object(planner, "find_frontier", side_effect=KeyError("why")):
+            step = train_step(stack, stack_args(2), activation_peak_memory_budget=0.5)
+        (message,) = step.warnings
+        self.assertRegex(message, "budget=0.5 may be exceeded.*KeyError: 'why'")
+        self.assertEqual(step.grads, train_step(stack, stack_args(2)).grads)
 
     def test_dynamic_shapes_and_graph_breaks(self):
         def net(x, weights):

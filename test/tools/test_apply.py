@@ -181,6 +181,18 @@ def test_never_writes_through_a_link_into_a_cache(box, tmp_path, link):
     assert box.snapshot() == before
 
 
+@pytest.mark.parametrize("folder", ["torch", "torch/extra"])
+def test_names_the_real_folder_behind_a_link(box, tmp_path, folder):
+    (box.tree / folder).mkdir(exist_ok=True)
+    real = (box.tree / folder).rename(tmp_path / "elsewhere")
+    (box.tree / folder).symlink_to(real)
+    before = box.snapshot(real)
+    for command in (["apply", "--dry-run"], ["apply"], ["revert"]):
+        assert f"are in {real.resolve()}." in box.run(*command).out
+    assert box.snapshot(real) == before
+    assert (box.tree / folder).is_symlink()
+
+
 def test_unchecked_bytecode_does_not_hide_the_patch(box):
     mode = py_compile.PycInvalidationMode.UNCHECKED_HASH
     compiled = py_compile.compile(box.tree / "torch/core.py", invalidation_mode=mode)

@@ -5,6 +5,7 @@ The oldest and newest release need their wheels: `python3 tools/run.py wheels`.
 
 import ast
 import os
+import py_compile
 import subprocess
 import sys
 import zipfile
@@ -14,13 +15,15 @@ import pytest
 from torch_knapsack import diff
 from torch_knapsack.cli import main
 from torch_knapsack.series import PatchSet, show
-from torch_knapsack.survey import Survey
+from torch_knapsack.survey import State, Survey
 from torch_knapsack.target import find_target
 from torch_knapsack.weave import Weave
 
 
 PATCH_SET = PatchSet()
 OLDEST, NEWEST = PATCH_SET.releases[0], PATCH_SET.releases[-1]
+# Version 0.1.0.
+RELEASED = "1c456cf"
 EDITED = sorted({path for patch in PATCH_SET.patches for path in patch.diff})
 CONCERNS = list(dict.fromkeys(p.concern for p in PATCH_SET.for_release(NEWEST)))
 
@@ -51,6 +54,11 @@ def contents(folder):
         for file in folder.rglob("*")
         if file.is_file() and not {".git", ".torch-knapsack"} & set(file.parts)
     }
+
+
+def everything(folder):
+    """With the folders, which contents leaves out."""
+    return contents(folder), {p.relative_to(folder) for p in folder.rglob("*")}
 
 
 def stock_repository(folder, git):
@@ -90,6 +98,48 @@ def test_round_trip(tmp_path, release):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize("then", ["apply", "revert"])
+def test_what_the_released_version_applied(tmp_path, git, then):
+    if subprocess.run(
+        ["git", "-C", PATCH_SET.root, "cat-file", "-e", RELEASED]
+    ).returncode:
+        pytest.skip(f"this copy has no commit {RELEASED}")
+    git(PATCH_SET.root, "archive", RELEASED, "--output", tmp_path / "released.zip")
+    zipfile.ZipFile(tmp_path / "released.zip").extractall(tmp_path / "released")
+    tree, fresh = stock_tree(tmp_path / "tree"), stock_tree(tmp_path / "fresh")
+    stock = everything(tree)
+    command = [sys.executable, "-S", "-B", "-m", "torch_knapsack", "apply", tree]
+    variables = os.environ | {"PYTHONPATH": str(tmp_path / "released/tools")}
+    subprocess.run(command, env=variables, cwd=tmp_path, check=True)
+    (old,) = tree.rglob("peak_planner.py")
+    py_compile.compile(old)
+    assert main(["status", str(tree)]) == State.OUTDATED
+    if then == "apply":
+        assert main(["apply", str(tree)]) == main(["apply", str(fresh)]) == 0
+        assert everything(tree) == everything(fresh)
+        for package in tree.rglob("__init__.py"):
+            py_compile.compile(package)
+    assert main(["revert", str(tree)]) == 0
+    assert everything(tree) == stock
+
+
+def test_imports_run_one_way():
+    """A part may import only those listed before it. Only the pipeline reads config."""
+    order = ["solver", "knapsack", "joint_graph", "mark", "rules", "stock_settings"]
+    order += ["saved_budget", "options", "costs", "backends", "peak", "report"]
+    order += ["config", "pipeline"]
+    top = PATCH_SET.root / "torch_overlay/_functorch"
+    for file in top.glob("*/*/**/*.py"):
+        rank = [order.index(p) for p in file.with_suffix("").parts if p in order][:1]
+        # Imports under TYPE_CHECKING are nested, and do not run.
+        for node in ast.parse(file.read_text()).body:
+            if isinstance(node, ast.ImportFrom) and node.level:
+                for alias in node.names:
+                    parts = [*(node.module or "").split("."), alias.name]
+                    used = [order.index(p) for p in parts if p in order][:1]
+                    assert used <= rank, f"{file.name} imports {'.'.join(parts)}"
+
+
 @pytest.mark.parametrize("release", [OLDEST, NEWEST])
 def test_refresh_would_write_every_hunk_as_it_is(tmp_path, release):
     stock, patches = (
@@ -126,6 +176,11 @@ def test_each_concern_applies_with_only_what_it_requires(tmp_path, git, concern)
     repository = stock_repository(tmp_path / "repository", git)
     git(repository, "am", *mails)
     assert set(lead.adds) <= set(contents(repository))
+
+
+def test_a_part_of_a_concern_exports_all_of_it(tmp_path):
+    assert main(["export", str(tmp_path), "--only", "plan-report"]) == 0
+    assert "memory_plan" in max(tmp_path.glob("*.patch")).read_text()
 
 
 def test_export_does_not_mix_with_another_series(tmp_path, capsys):

@@ -111,9 +111,12 @@ def _carry_out(
             f"{target.root}; pass --force to go on."
         )
     check_writable(target, changes)
+    lines = [
+        f"{link} is a symbolic link, so the files that change are in {link.resolve()}."
+        for link in target.linked_folders(changes)
+    ]
     if dry_run:
-        return [_describe(survey, path, file) for path, file in changes.items()]
-    lines = []
+        return lines + [_describe(survey, path, file) for path, file in changes.items()]
     if edits := {p: text for p in at_risk if (text := target.read(p)) is not None}:
         folder = Path(tempfile.mkdtemp(prefix="torch-knapsack-edits-"))
         for path, text in edits.items():

@@ -7,8 +7,13 @@ import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .errors import Refusal
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,11 @@ class Target:
     def read(self, path: str) -> bytes | None:
         file = self.root / path
         return file.read_bytes() if file.is_file() else None
+
+    def linked_folders(self, paths: Iterable[str]) -> list[Path]:
+        """Return the symbolic links among the folders that lead to paths."""
+        folders = {parent for path in paths for parent in Path(path).parents[:-1]}
+        return sorted(self.root / f for f in folders if (self.root / f).is_symlink())
 
     def __str__(self) -> str:
         return f"torch {self.version} in {self.root}"

@@ -2,7 +2,7 @@
 
 The record is written first and names every content that a file may have until the
 change ends, so the next run can finish or undo it. Each file is replaced by a
-rename, which is atomic and never writes through a link into a package cache.
+rename, which is atomic and replaces a linked file rather than writing through it.
 """
 
 from __future__ import annotations

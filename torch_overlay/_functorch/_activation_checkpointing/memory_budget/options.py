@@ -54,7 +54,11 @@ class Partitioner(NamedTuple):
 def parse_peak_budget(setting: object) -> PeakBudget:
     amount, unit = math.nan, 0
     if isinstance(setting, Real) and not isinstance(setting, bool):
-        amount = float(setting)
+        # A float cannot hold every integer, nor repr show it.
+        try:
+            amount = float(setting)
+        except OverflowError:
+            setting = amount = math.inf
     elif isinstance(setting, str) and (match := _SIZE.fullmatch(setting)):
         number, prefix, is_binary, plain_bytes = match.groups()
         amount, unit = float(number), int(bool(plain_bytes))

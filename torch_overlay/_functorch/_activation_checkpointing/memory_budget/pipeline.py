@@ -6,6 +6,8 @@ alone would save, and then splits the graph at the values that come back.
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import warnings
 from typing import Any, TYPE_CHECKING
 
@@ -18,10 +20,14 @@ from .report import messages, table, text
 
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from torch import fx
 
     from .rules.recompute import RecomputeRules
 
+
+log = logging.getLogger(__name__)
 
 _BACKENDS = {"eager": Eager, "inductor": Inductor}
 
@@ -42,13 +48,24 @@ def plan_memory(
     if options.peak_budget is None and not is_report_wanted():
         return stock
 
+    with _may_fail(_failure_to_plan(options)):
+        return _plan(rules, num_fwd_outputs, stock, options, Partitioner(*tools))
+    return stock
+
+
+def _plan(
+    rules: RecomputeRules,
+    num_fwd_outputs: int,
+    stock: list[fx.Node],
+    options: Options,
+    partitioner: Partitioner,
+) -> list[fx.Node]:
     # 2. Model the graph as its backend will run it.
     backend = _BACKENDS[rules.joint.backend]()
-    partitioner = Partitioner(*tools)
     planner = Planner(rules, num_fwd_outputs, stock, backend, options, partitioner)
 
     # 3. Let the budget choose from the frontier.
-    plan, saved = planner.stock, stock
+    plan = planner.stock
     if options.peak_budget is not None:
         limits = planner.limits(options.peak_budget)
         choice = planner.choose(limits)
@@ -58,16 +75,40 @@ def plan_memory(
 
     # 4. Report.
     if folder := config.activation_peak_memory_tradeoff_dir:
-        table.write_tradeoff(planner.model, planner.frontier, folder)
-    text.log_plan(planner.model, plan)
+        with _may_fail(
+            f"Nothing was written to activation_peak_memory_tradeoff_dir={folder!r}"
+        ):
+            table.write_tradeoff(planner.model, planner.frontier, folder)
+    with _may_fail("The memory_plan log has no report on this graph"):
+        text.log_plan(planner.model, plan)
 
     # 5. Carry the plan out. Nothing before this changes the graph.
-    if options.peak_budget is not None:
-        if not planner.keeps_default(limits):
-            backend.follow_plan(rules.graph)
-        if plan != planner.stock or rules.is_broken_by(stock):
-            saved = rules.copy_overwritten(planner.model.saved_values(plan))
-    return saved
+    if options.peak_budget is None or planner.keeps_default(limits):
+        return stock
+    backend.follow_plan(rules.graph)
+    if plan == planner.stock and not rules.is_broken_by(stock):
+        return stock
+    return rules.copy_changing(planner.model.saved_values(plan))
+
+
+def _failure_to_plan(options: Options) -> str:
+    if options.peak_budget is None:
+        return "There is no report on the memory plan of this graph"
+    return (
+        f"{options.peak_budget.text} may be exceeded: this graph could not be planned"
+    )
+
+
+@contextlib.contextmanager
+def _may_fail(consequence: str) -> Iterator[None]:
+    """A failure to plan or to report must not cost the user a right result."""
+    try:
+        yield
+    except Warning:
+        raise
+    except Exception as error:
+        log.debug("%s", consequence, exc_info=True)
+        warnings.warn(f"{consequence} ({type(error).__name__}: {error}).", stacklevel=3)
 
 
 def _read_options(memory_budget: float) -> Options:

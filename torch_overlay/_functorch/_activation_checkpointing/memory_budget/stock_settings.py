@@ -1,11 +1,13 @@
-"""Checks on the memory budget settings, and the "profile" estimator's timer."""
+"""Checks activation_memory_budget, and keeps its runtime estimators working."""
 
 from __future__ import annotations
 
+import logging
 from typing import Any, cast, TYPE_CHECKING
 
 import torch
 from torch.utils import _pytree as pytree
+from torch.utils.flop_counter import FlopCounterMode
 
 
 if TYPE_CHECKING:
@@ -14,11 +16,27 @@ if TYPE_CHECKING:
     from torch import fx
 
 
+log = logging.getLogger(__name__)
+
+
 def is_valid_budget(budget: Any) -> bool:
     try:
         return bool(0 <= budget <= 1)
     except (TypeError, ValueError, RuntimeError):
         return False
+
+
+class LenientFlopCounterMode(FlopCounterMode):
+    """Counts nothing for an op whose formula raises, as for one that has none."""
+
+    def _count_flops(
+        self, func_packet: Any, out: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        try:
+            return super()._count_flops(func_packet, out, *args, **kwargs)
+        except Exception as error:
+            log.warning("Could not count the FLOPs of %s: %r", func_packet, error)
+            return out
 
 
 def is_on_cpu(node: fx.Node) -> bool:

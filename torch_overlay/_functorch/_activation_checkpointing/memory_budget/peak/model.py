@@ -67,7 +67,7 @@ class GraphModel:
                 self._backward_only.add(node)
             if node.op == "call_function":
                 self._add(node, in_place=start is not None)
-            elif node in rules.overwritten and node in least:
+            elif node in rules.changing and node in least:
                 self._buffer[node] = self._made_in_forward(node, self._bytes(node))
         sim.backward_start = start or 0
         sim.outputs = self.buffers_of(outputs[:num_fwd_outputs])

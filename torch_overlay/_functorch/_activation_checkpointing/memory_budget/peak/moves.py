@@ -173,6 +173,8 @@ class Moves:
     def neighbors(self, trace: Trace) -> Iterator[Buffers]:
         """Yield small changes to a plan, the most promising first."""
         sim, saved = self._sim, trace.plan.saved
+        if not trace.usage:
+            return
         top = trace.usage.index(max(trace.usage))
         read_by_then = {b for i in trace.order[: top + 1] for b in sim.ops[i].reads}
         read_later = {b for i in trace.order[top:] for b in sim.ops[i].reads}

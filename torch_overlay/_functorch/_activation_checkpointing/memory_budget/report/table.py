@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,12 +24,13 @@ def write_tradeoff(model: GraphModel, plans: list[Plan], directory: str) -> None
     points = [(p.peak, p.held, model.flops_share(p)) for p in staircase(plans)]
     folder, name = Path(directory), graph_name()
     rows = [f"{peak},{held},{share:.6f}\n" for peak, held, share in points]
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"{name}.csv").write_text(
-        "".join(["peak_bytes,saved_bytes,recomputed_share\n", *rows])
-    )
     curve = [(peak, share) for peak, _, share in points]
-    (folder / f"{name}.svg").write_text(tradeoff_svg(name, curve))
+    folder.mkdir(parents=True, exist_ok=True)
+    _write(
+        folder / f"{name}.csv",
+        "".join(["peak_bytes,saved_bytes,recomputed_share\n", *rows]),
+    )
+    _write(folder / f"{name}.svg", tradeoff_svg(name, curve))
 
     stride = -(-len(points) // _ROWS_LOGGED)
     table = [
@@ -39,3 +41,13 @@ def write_tradeoff(model: GraphModel, plans: list[Plan], directory: str) -> None
     log.info(
         "Trade-off, in full in %s.csv\n%s", folder / name, "\n".join([head, *table])
     )
+
+
+def _write(file: Path, text: str) -> None:
+    """Whole or not at all."""
+    draft = file.with_name(f".{file.name}.{os.getpid()}")
+    try:
+        draft.write_text(text)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,12 +1,13 @@
 """What the backward pass may not redo, whatever the memory budget.
 
 It may not run an op that is marked MUST_SAVE or has side effects, nor read an input
-that the forward pass has overwritten. A plan that breaks a rule is mended with the
-fewest extra bytes, found by a minimum cut.
+that may have changed since the forward pass read it. A plan that breaks a rule is
+mended with the fewest extra bytes, found by a minimum cut.
 """
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import TYPE_CHECKING
 
@@ -15,8 +16,8 @@ from torch import fx
 from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ...._aot_autograd.descriptors import InputMutationAOTOutput
 from ..joint_graph import is_checkpointed, viewed_node, wrapped_nodes
+from .changing_inputs import overwritten_inputs, unread_buffers, with_views, writes_to
 
 
 if TYPE_CHECKING:
@@ -29,27 +30,39 @@ aten = torch.ops.aten
 
 # Finite, so that a cut exists even where a checkpoint region leaves no other way.
 _LAST_RESORT = 1 << 80
+# Other libraries' collectives are known by taking a process group.
+_COLLECTIVE_NAMESPACES = ("c10d", "_c10d", "symm_mem")
+_GROUP_ARGUMENTS = ("group_name", "process_group")
 
 
 class RecomputeRules:
     def __init__(self, joint: JointGraph, may_rerun_collectives: bool) -> None:
         self.joint, self.graph, self.node_info = joint, joint.graph, joint.node_info
-        self.banned = OrderedSet(
+        self._may_rerun_collectives = may_rerun_collectives
+        self._overwritten = overwritten_inputs(joint)
+
+    @functools.cached_property
+    def banned(self) -> OrderedSet[fx.Node]:
+        return OrderedSet(
             node
             for node in self.node_info.required_fw_nodes
-            if _may_not_rerun(node, may_rerun_collectives)
+            if _may_not_rerun(node, self._may_rerun_collectives)
         )
-        self.overwritten = _overwritten_inputs(joint)
-        self._stale = OrderedSet(self.overwritten)
-        for node in self.graph.nodes:
-            if viewed_node(node) in self._stale:
-                self._stale.add(node)
+
+    @functools.cached_property
+    def changing(self) -> OrderedSet[fx.Node]:
+        """The inputs that the backward pass may read only through a copy."""
+        return self._overwritten | unread_buffers(self.joint)
+
+    @functools.cached_property
+    def _stale(self) -> OrderedSet[fx.Node]:
+        return with_views(self.changing)
 
     def obey(self, saved: list[fx.Node], memory_budget: float) -> list[fx.Node]:
         """Return saved itself if it breaks no rule. May add copies to the graph."""
-        if memory_budget == 1 or not self.is_broken_by(saved):
+        if not self.is_broken_by(saved, is_default=memory_budget == 1):
             return saved
-        return self.copy_overwritten(self.mend(saved))
+        return self.copy_changing(self.mend(saved))
 
     def mend(
         self,
@@ -59,29 +72,37 @@ class RecomputeRules:
     ) -> list[fx.Node]:
         """Return what to save so that no banned node runs again.
 
-        Inputs and the values in saved cost nothing. An overwritten input in the
+        Inputs and the values in saved cost nothing. A changing input in the
         result stands for a copy of it. rerun_bytes is what running a node again
         costs in memory.
         """
         banned = self.banned | OrderedSet(also_banned)
-        free = OrderedSet([*self.node_info.inputs, *saved]) - self._stale
+        tensors = [node for node in saved if not _is_tuple(node)]
+        free = OrderedSet([*self.node_info.inputs, *tensors]) - self._stale
         _, runs = self.joint.backward(free)
         cut = self._cheapest_cut(runs, banned, rerun_bytes or {})
-        kept = [*free, *cut, *self.overwritten]
+        kept = [*free, *cut, *self.changing]
         return self.joint.backward(kept).reads
 
-    def is_broken_by(self, saved: list[fx.Node]) -> bool:
+    def is_broken_by(self, saved: list[fx.Node], is_default: bool = False) -> bool:
+        """The default plan is left alone unless the graph shows it to be wrong."""
+        if is_default and not self._overwritten:
+            return False
         reads, runs = self.joint.backward(saved)
-        return any(n in self.banned for n in runs) or any(
-            n in self._stale for n in reads
+        if is_default:
+            return not with_views(self._overwritten).isdisjoint(reads)
+        return (
+            any(map(_is_tuple, saved))
+            or not self.banned.isdisjoint(runs)
+            or not self._stale.isdisjoint(reads)
         )
 
-    def copy_overwritten(self, saved: list[fx.Node]) -> list[fx.Node]:
-        """Make the backward pass read a copy of each overwritten input in saved."""
+    def copy_changing(self, saved: list[fx.Node]) -> list[fx.Node]:
+        """Make the backward pass read a copy of each changing input in saved."""
         runs = OrderedSet(self.joint.backward(saved).runs)
         copies = []
-        for node in filter(self.overwritten.__contains__, saved):
-            readers = [u for u in node.users if u in runs and not _writes_to(u, node)]
+        for node in filter(self.changing.__contains__, saved):
+            readers = [u for u in node.users if u in runs and not writes_to(u, node)]
             if not readers:
                 continue
             last_input = self.graph.find_nodes(op="placeholder")[-1]
@@ -109,16 +130,16 @@ class RecomputeRules:
         source, sink = -1, -2
         network.add_nodes_from([source, sink])
         index: dict[fx.Node, int] = {}
-        for node in [*self.overwritten, *runs]:
+        for node in [*self.changing, *runs]:
             # A forward op's result can be saved even if only the backward reads it.
             is_forward = (
                 self.node_info.is_required_fw(node) or node.target is operator.getitem
             )
-            is_source = node in banned or node in self.overwritten
+            is_source = node in banned or node in self.changing
             args = [
                 index[arg]
                 for arg in node.all_input_nodes
-                if arg in index and not is_source and not _writes_to(node, arg)
+                if arg in index and not is_source and not writes_to(node, arg)
             ]
             if not is_forward:
                 network.add_edges_from((2 * arg + 1, sink) for arg in args)
@@ -170,25 +191,22 @@ def _has_side_effects(node: fx.Node, may_rerun_collectives: bool) -> bool:
         return True
     if not isinstance(node.target, torch._ops.OpOverload):
         return False
-    if node.target.namespace == "_c10d_functional":
+    if is_collective(node):
         return not may_rerun_collectives
     return node.target._schema.is_mutable
 
 
-def _writes_to(node: fx.Node, target: fx.Node) -> bool:
-    return node.target is aten.copy_.default and node.args[0] is target
-
-
-def _overwritten_inputs(joint: JointGraph) -> OrderedSet[fx.Node]:
-    """An input is overwritten by a copy_ in the graph, or by AOTAutograd after it."""
-    node_info = joint.node_info
-    outputs = joint.graph.output_node().meta.get("desc", ())
-    after = [d.mutated_input for d in outputs if isinstance(d, InputMutationAOTOutput)]
-    return OrderedSet(
-        node
-        for node in node_info.inputs
-        if node.meta.get("desc") in after
+def is_collective(node: fx.Node) -> bool:
+    op = node.target
+    return isinstance(op, torch._ops.OpOverload) and (
+        op.namespace.startswith(_COLLECTIVE_NAMESPACES)
         or any(
-            _writes_to(u, node) and not node_info.is_required_bw(u) for u in node.users
+            arg.name in _GROUP_ARGUMENTS or "ProcessGroup" in str(arg.type)
+            for arg in op._schema.arguments
         )
     )
+
+
+def _is_tuple(node: fx.Node) -> bool:
+    """Autograd cannot save one, only the results in it."""
+    return isinstance(node.meta.get("val"), (tuple, list))
