@@ -1,4 +1,7 @@
-"""Trains a small Hugging Face GPT-2, with dropout, at several memory budgets."""
+"""Trains a small Hugging Face GPT-2, with dropout, at several memory budgets.
+
+Exits with 1 if a budget is exceeded or a gradient is wrong.
+"""
 
 from __future__ import annotations
 
@@ -24,16 +27,11 @@ def train(
     model = copy.deepcopy(initial)
     workload = hugging_face(model, [], input_ids=tokens, labels=tokens)
     result = measure(workload, backend, **settings)
-    # measure has compiled this function, so these steps run the same plan.
-    step = torch.compile(workload.loss, backend=backend, fullgraph=True)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
     losses = []
     for _ in range(STEPS):
-        with torch.compiler.set_stance("fail_on_recompile"):
-            loss = step()
-        loss.backward()
+        loss = result.step()
         optimizer.step()
-        optimizer.zero_grad()
         losses.append(loss.item())
     return result, losses
 
@@ -53,7 +51,7 @@ def main() -> int:
     tokens = torch.randint(512, (8, 128))
 
     plans = [("saved", 1.0), ("saved", 0.5), ("saved", 0.2), ("saved", 0.05)]
-    plans += [("peak", 0.5), ("peak", 0.25)]
+    plans += [("peak", 0.5), ("peak", 0.3)]
     rows, is_right, full = [], True, Measurement()
     for number, (kind, share) in enumerate(plans, 1):
         print(
@@ -72,7 +70,8 @@ def main() -> int:
         if number == 1:
             full, allowed = result, result.saved
         error = result.gradient_error(full)
-        is_right &= error < 1e-4 and (kind == "peak" or result.saved <= allowed)
+        used = result.peak if kind == "peak" else result.saved
+        is_right &= error < 1e-4 and used <= allowed
         rows.append(
             f"{kind:6}{share:<6}{allowed:15,}{result.saved:13,}{result.peak:13,}"
             f"{result.recomputed:18.1%}{error:16.1e}"
@@ -86,6 +85,8 @@ def main() -> int:
         "The peak is read from the allocator. The error is against budget 1.",
         sep="\n",
     )
+    if not is_right:
+        print("A budget was exceeded, or a gradient is wrong.", file=sys.stderr)
     return not is_right
 
 

@@ -9,8 +9,9 @@ usage: python3 tools/run.py TASK [ARGUMENTS]
   releases        apply, test and revert on every supported release
   bench-solver    compare the knapsack solvers
   bench-saved     check that Swin-T and T5-small stay within budget 0.05
-  bench-peak      measure peak memory against stock budgets and checkpointing
-  bench-partition time the partitioner on an 80-layer model
+  bench-peak      measure peak and step time against stock budgets and checkpointing
+  bench-shapes    hold a peak budget over batches of varying length
+  bench-partition time the partitioner on an unrolled RNN and an 80-layer model
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ MODULES = {
     "bench-solver": "benchmarks.solver",
     "bench-saved": "benchmarks.saved",
     "bench-peak": "benchmarks.peak",
+    "bench-shapes": "benchmarks.shapes",
     "bench-partition": "benchmarks.partition_time",
 }
 

@@ -19,20 +19,10 @@ from memory_budget_utils import (
 )
 
 import torch
-from torch._functorch._activation_checkpointing import hirschberg_tensors
 from torch._functorch._activation_checkpointing.knapsack import (
     dp_knapsack,
     dp_knapsack_sliding_hirschberg as solve,
-    KnapsackTooHardError,
 )
-from torch._functorch._activation_checkpointing.solver import (
-    hirschberg,
-    limits,
-    reductions,
-    rows,
-    tensor_rows,
-)
-from torch._functorch._activation_checkpointing.solver.shares import bytes_allowed
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -42,8 +32,21 @@ from torch.testing._internal.common_utils import (
 )
 
 
+# Without the patch these are missing, and each test must then fail by itself.
+with contextlib.suppress(ImportError):
+    from torch._functorch._activation_checkpointing import hirschberg_tensors, knapsack
+    from torch._functorch._activation_checkpointing.solver import (
+        hirschberg,
+        limits,
+        reductions,
+        rows,
+        tensor_rows,
+    )
+    from torch._functorch._activation_checkpointing.solver.shares import bytes_allowed
+
+
 GRAPHS = json.loads(Path(__file__).with_name("knapsack_graphs.json").read_text())
-LIMITS_LOG = limits.__name__
+LIMITS_LOG = "torch._functorch._activation_checkpointing.solver.limits"
 NAN, INF = math.nan, math.inf
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 
@@ -271,10 +274,12 @@ class TestSolver(BudgetTestCase):
 
     def test_refuses_a_row_past_the_limit(self):
         with mock.patch.object(tensor_rows, "MAX_POINTS", 1000):
-            with self.assertRaisesRegex(KnapsackTooHardError, "smaller scale"):
+            with self.assertRaisesRegex(knapsack.KnapsackTooHardError, "smaller scale"):
                 solve(*hard_instance(), scale=1)
-        self.assertTrue(issubclass(KnapsackTooHardError, RuntimeError))
-        self.assertIs(hirschberg_tensors.KnapsackTooHardError, KnapsackTooHardError)
+        self.assertTrue(issubclass(knapsack.KnapsackTooHardError, RuntimeError))
+        self.assertIs(
+            hirschberg_tensors.KnapsackTooHardError, knapsack.KnapsackTooHardError
+        )
 
     def test_bounded_work_still_fits_and_logs_a_true_bound(self):
         problem = hard_instance(24)

@@ -1,4 +1,5 @@
 # Owner(s): ["module: functorch"]
+import contextlib
 import csv
 import re
 import tempfile
@@ -10,14 +11,18 @@ from memory_budget_utils import BudgetTestCase, count, train_step
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
-from torch._functorch._activation_checkpointing.memory_budget.report.text import (
-    format_bytes,
-)
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
 )
+
+
+# Without the patch these are missing, and each test must then fail by itself.
+with contextlib.suppress(ImportError):
+    from torch._functorch._activation_checkpointing.memory_budget.sizes import (
+        format_bytes,
+    )
 
 
 LOG = "torch._functorch._aot_autograd.__memory_plan"

@@ -1,8 +1,9 @@
 # Owner(s): ["module: functorch"]
+import contextlib
 import functools
-import itertools
 import math
 import re
+import unittest
 import warnings
 from unittest import mock
 
@@ -15,26 +16,30 @@ from memory_budget_utils import (
     mlp_args,
     train_step,
 )
+from peak_memory_utils import Blocks, LanguageModel, peak_of, PeakTestCase, Run
 
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch._functorch import config
-from torch._functorch._activation_checkpointing.memory_budget.options import (
-    parse_peak_budget,
-)
-from torch._functorch._activation_checkpointing.memory_budget.peak import (
-    planner,
-    search,
-)
 from torch._inductor.utils import fresh_cache
-from torch.profiler import profile, ProfilerActivity
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
 )
 from torch.utils.checkpoint import checkpoint
+
+
+# Without the patch these are missing, and each test must then fail by itself.
+with contextlib.suppress(ImportError):
+    from torch._functorch._activation_checkpointing.memory_budget.options import (
+        parse_peak_budget,
+    )
+    from torch._functorch._activation_checkpointing.memory_budget.peak import (
+        planner,
+    )
 
 
 def block(x, up, down, p=0.0):
@@ -107,13 +112,7 @@ def measured_step(net, args, peak=None, backend="aot_eager", **settings):
     step = train_step(
         net, args, backend=backend, activation_peak_memory_budget=peak, **settings
     )
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        step.rerun()
-    events = [
-        e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"
-    ]
-    events.sort(key=lambda event: event.start_ns())
-    step.peak = max(itertools.accumulate(event.nbytes() for event in events))
+    step.peak = peak_of(step.rerun)
     return step
 
 
@@ -184,15 +183,7 @@ class TestSetting(BudgetTestCase):
 
 
 @instantiate_parametrized_tests
-class TestPeakBudget(BudgetTestCase):
-    def setUp(self):
-        super().setUp()
-        self.addCleanup(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)
-        shorter_search = mock.patch.object(search, "_MAX_SIMULATIONS", 400)
-        shorter_search.start()
-        self.addCleanup(shorter_search.stop)
-
+class TestPeakBudget(PeakTestCase):
     @parametrize("name", list(NETS))
     def test_measured_peak_fits_and_falls(self, name):
         net, args = NETS[name][0], NETS[name][1]()
@@ -204,7 +195,7 @@ class TestPeakBudget(BudgetTestCase):
         for limit in ((floor + full.peak) // 2, floor):
             step = measured_step(net, args, limit)
             self.assertEqual(step.warnings, [])
-            self.assertLessEqual(step.peak, 1.02 * limit)
+            self.assertLessEqual(step.peak, limit)
             self.assertEqual(step.grads, full.grads)
             peaks.append(step.peak)
         self.assertEqual(peaks, sorted(peaks, reverse=True))
@@ -218,7 +209,7 @@ class TestPeakBudget(BudgetTestCase):
         ):
             lowest = measured_step(net, args, 0)
             floor = int(re.search(r"\((\d+) bytes\)", lowest.warnings[0])[1])
-            self.assertLessEqual(lowest.peak, 1.02 * floor)
+            self.assertLessEqual(lowest.peak, floor)
 
     def test_inductor(self):
         net, args = NETS["dropout"][0], stack_args()
@@ -226,7 +217,7 @@ class TestPeakBudget(BudgetTestCase):
         limit = int(0.75 * full.peak)
         step = measured_step(net, args, limit, "inductor")
         self.assertEqual(step.warnings, [])
-        self.assertLessEqual(step.peak, 1.1 * limit)
+        self.assertLessEqual(step.peak, limit)
         self.assertEqual(step.grads, full.grads)
 
     def test_is_as_good_as_checkpoints_and_stock_budgets(self):
@@ -299,6 +290,26 @@ class TestPeakBudget(BudgetTestCase):
         step = train_step(net, args, activation_peak_memory_budget="1GB")
         self.assertEqual(step.warnings, [])
         self.assertEqual(step.grads, train_step(net, args, backend=None).grads)
+
+    def test_the_warning_says_where_the_peak_is_and_what_to_do(self):
+        run = Run(LanguageModel(returns_logits=True), "1MB")
+        run.peak(torch.arange(512))
+        self.assertRegex(
+            *run.warnings,
+            r"no plan for model__\d+_joint_\d+ fits.* in the backward pass, at aten\..*"
+            r"4.20 MB \[512, 2048\].*return less \(4.20 MB is outputs\)",
+        )
+        run = Run(Blocks(2), 0)
+        run.peak(torch.randn(512, 32))
+        self.assertRegex(*run.warnings, r"\[512, 128\] in blocks\.\d\.\d")
+
+    @unittest.skipIf(torch.__version__ < "2.10", "cannot compile fake tensors")
+    def test_fake_tensors_give_an_estimate(self):
+        with FakeTensorMode():
+            run = Run(Blocks(2, 1 << 16), 0)
+            with run.listening():
+                run.forward(torch.empty(1 << 20, 1 << 16))
+        self.assertRegex(*run.warnings, "is an estimate, because the tensors are fake")
 
     def test_a_failure_to_plan_costs_only_a_warning(self):
         with mock.patch.object(planner, "find_frontier", side_effect=KeyError("why")):

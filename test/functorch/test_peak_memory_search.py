@@ -1,18 +1,23 @@
 # Owner(s): ["module: functorch"]
+import contextlib
 import itertools
 
 from memory_budget_utils import BudgetTestCase
 
-from torch._functorch._activation_checkpointing.memory_budget.peak.frontier import (
-    choose,
-    find_frontier,
-    Limits,
-)
-from torch._functorch._activation_checkpointing.memory_budget.peak.simulation import (
-    Op,
-    Simulation,
-)
 from torch.testing._internal.common_utils import run_tests
+
+
+# Without the patch these are missing, and each test must then fail by itself.
+with contextlib.suppress(ImportError):
+    from torch._functorch._activation_checkpointing.memory_budget.peak.frontier import (
+        choose,
+        find_frontier,
+        Limits,
+    )
+    from torch._functorch._activation_checkpointing.memory_budget.peak.simulation import (
+        Op,
+        Simulation,
+    )
 
 
 def chain(sizes):

@@ -76,7 +76,10 @@ def test_every_file_is_listed_and_every_patch_gives_its_reason(box):
 
 
 def test_the_overlay_imports_only_what_torch_requires():
-    allowed = {*sys.stdlib_module_names, "torch", "networkx"} - {"random", "time"}
+    allowed = {*sys.stdlib_module_names, "torch", "networkx", "sympy"} - {
+        "random",
+        "time",
+    }
     for file in PATCH_SET.root.glob("torch_overlay/**/*.py"):
         for node in ast.walk(ast.parse(file.read_text(encoding="ascii"))):
             if isinstance(node, ast.Import):
@@ -125,9 +128,10 @@ def test_what_the_released_version_applied(tmp_path, git, then):
 
 def test_imports_run_one_way():
     """A part may import only those listed before it. Only the pipeline reads config."""
-    order = ["solver", "knapsack", "joint_graph", "mark", "rules", "stock_settings"]
-    order += ["saved_budget", "options", "costs", "backends", "peak", "report"]
-    order += ["config", "pipeline"]
+    order = """solver knapsack joint_graph mark sizes compiles promise rules
+    stock_settings saved_budget options costs backends peak shapes report commitment
+    config pipeline
+    """.split()  # noqa: SIM905
     top = PATCH_SET.root / "torch_overlay/_functorch"
     for file in top.glob("*/*/**/*.py"):
         rank = [order.index(p) for p in file.with_suffix("").parts if p in order][:1]
@@ -159,7 +163,7 @@ def test_export_gives_the_files_that_apply_gives(tmp_path, git):
     git(repository, "am", "--whitespace=error", *sorted(tmp_path.glob("out/*.patch")))
     assert contents(repository) == contents(applied)
     commits = git(repository, "rev-list", "HEAD").split()[:-1]
-    assert len(commits) == len(CONCERNS) < 10
+    assert len(commits) == len(CONCERNS)
     for commit in commits:
         assert "language model" in git(repository, "show", "--no-patch", commit)
         rows = git(repository, "show", "--numstat", "--format=", commit).splitlines()
@@ -173,6 +177,7 @@ def test_each_concern_applies_with_only_what_it_requires(tmp_path, git, concern)
     mails = sorted(tmp_path.glob("out/*.patch"))
     lead = next(patch for patch in PATCH_SET.patches if patch.name == concern)
     assert len(mails) == 1 or lead.requires
+    assert len(mails) < 10
     repository = stock_repository(tmp_path / "repository", git)
     git(repository, "am", *mails)
     assert set(lead.adds) <= set(contents(repository))

@@ -1,9 +1,11 @@
-"""Measures one compiled training step from the CPU allocator's own events."""
+"""Compiles a training step, and measures its memory at the allocator and its time."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import time
+import types
 import warnings
 from dataclasses import dataclass, field
 from typing import Any, TYPE_CHECKING
@@ -11,12 +13,15 @@ from unittest import mock
 
 import torch
 from torch._functorch import config, partitioners
+from torch._functorch._activation_checkpointing.memory_budget import mark
+from torch._functorch._activation_checkpointing.memory_budget.costs.call import Call
+from torch._functorch._activation_checkpointing.memory_budget.costs.flops import flops
+from torch._functorch._activation_checkpointing.memory_budget.sizes import Sizes
 from torch.profiler import profile, ProfilerActivity
-from torch.utils import flop_counter
 
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
 
     from torch import fx
 
@@ -24,18 +29,25 @@ if TYPE_CHECKING:
 
 
 EXACT = "dp_knapsack_sliding_hirschberg"
-CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
+_numbers = itertools.count()
 
 
 @dataclass
 class Measurement:
     peak: int = 0
+    # The peak that the planner gave for its plan, if there was a peak budget.
+    quoted: int | None = None
     # Saved beyond the size of the inputs: the measure of activation_memory_budget.
     saved: int = 0
     forward_flops: float = 0
     recomputed_flops: float = 0
+    # Of the first step, which compiles both passes.
+    first_seconds: float = 0
     warnings: list[str] = field(default_factory=list)
     gradients: list[torch.Tensor] = field(default_factory=list)
+    # Runs one more step, and returns its loss.
+    step: Callable[[], torch.Tensor] = field(init=False)
 
     @property
     def recomputed(self) -> float:
@@ -43,50 +55,35 @@ class Measurement:
 
     def gradient_error(self, reference: Measurement) -> float:
         """Return the norm of the difference, relative to the reference's norm."""
-        ours, theirs = (
-            torch.cat([g.flatten() for g in m.gradients]) for m in (self, reference)
+        pairs = zip(self.gradients, reference.gradients)
+        error = sum(float((ours - theirs).square().sum()) for ours, theirs in pairs)
+        return float(
+            (error / sum(float(g.square().sum()) for g in reference.gradients)) ** 0.5
         )
-        return float((ours - theirs).norm() / theirs.norm())
 
 
 @contextlib.contextmanager
-def watch_partitioner(
-    result: Measurement, attention_is_item: bool = False
-) -> Iterator[None]:
-    """Fill in result from the graphs that are compiled meanwhile."""
-    registry = flop_counter.flop_registry
-    # Some releases count attention's FLOPs only on CUDA.
-    registry.setdefault(
-        CPU_ATTENTION, registry[torch.ops.aten._scaled_dot_product_flash_attention]
-    )
-    op_types = partitioners.get_default_op_list()
-    if attention_is_item:
-        op_types.compute_intensive_ops.add(CPU_ATTENTION)
-    choose = partitioners.choose_saved_values_set
+def watch_partitioner(result: Measurement) -> Iterator[None]:
+    """Fill in result from the graphs that are compiled meanwhile. Changes no plan."""
     extract = partitioners._extract_fwd_bwd_modules
 
-    def spy_choose(graph: fx.Graph, node_info: Any, *args: Any, **kwargs: Any) -> Any:
-        result.saved -= sum(map(partitioners._size_of, node_info.inputs))
-        return choose(graph, node_info, *args, **kwargs)
-
-    def spy_extract(joint: Any, saved: Any, *args: Any, **kwargs: Any) -> Any:
+    def spy(joint: fx.GraphModule, saved: Any, *args: Any, **kwargs: Any) -> Any:
         forward, backward = extract(joint, saved, *args, **kwargs)
-        result.saved += sum(map(partitioners._size_of, saved))
+        inputs = forward.graph.find_nodes(op="placeholder")
+        result.saved += Sizes().nbytes([node.meta["val"] for node in saved])
+        result.saved -= Sizes().nbytes([node.meta["val"] for node in inputs])
+        if promise := mark.read(forward, mark.PROMISE):
+            result.quoted = max(promise.moments)
         again = {n.name for n in backward.graph.nodes if n.op == "call_function"}
         for node in forward.graph.nodes:
-            if getattr(node.target, "overloadpacket", None) in registry:
-                flops = partitioners.estimate_runtime(node)
-                result.forward_flops += flops
-                result.recomputed_flops += flops * (node.name in again)
+            if node.op == "call_function":
+                count = flops(Call.of_node(node, Sizes()))
+                result.forward_flops += count
+                result.recomputed_flops += count * (node.name in again)
         return forward, backward
 
     with (
-        mock.patch.multiple(
-            partitioners,
-            choose_saved_values_set=spy_choose,
-            _extract_fwd_bwd_modules=spy_extract,
-            get_default_op_list=lambda: op_types,
-        ),
+        mock.patch.object(partitioners, "_extract_fwd_bwd_modules", spy),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")
@@ -97,23 +94,61 @@ def watch_partitioner(
 def measure(workload: Workload, backend: str, **settings: Any) -> Measurement:
     """Compile with the given torch._functorch.config settings and run two steps."""
     result = Measurement()
-    torch._dynamo.reset()
-    step = torch.compile(workload.loss, backend=backend, fullgraph=True)
+    forward = torch.compile(_twin(workload.forward), backend=backend, fullgraph=True)
+    device = next(workload.model.parameters()).device
+
+    def step() -> torch.Tensor:
+        workload.model.zero_grad()
+        outputs: tuple[torch.Tensor, ...] = forward()
+        outputs[0].backward()
+        return outputs[0].detach()
+
     with (
         config.patch(enable_autograd_cache=False, **settings),
-        watch_partitioner(result, workload.attention_is_item),
+        watch_partitioner(result),
     ):
-        step().backward()
+        result.first_seconds = seconds(step, device)
     workload.model.zero_grad()
     torch.manual_seed(0)
+    result.step, result.peak = step, peak_of(step, device)
+    parameters = workload.model.parameters()
+    result.gradients = [p.grad for p in parameters if p.grad is not None]
+    workload.model.zero_grad()
+    return result
+
+
+def peak_of(run: Callable[[], object], device: torch.device) -> int:
+    """Return the most bytes that run has allocated at a time."""
+    if device.type != "cpu":
+        torch.accelerator.reset_peak_memory_stats(device)
+        before = torch.accelerator.memory_allocated(device)
+        run()
+        return torch.accelerator.max_memory_allocated(device) - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        step().backward()
+        run()
     events = profiler.profiler.kineto_results.events()
     allocations = [e for e in events if e.name() == "[memory]"]
     allocations.sort(key=lambda event: event.start_ns())
-    result.peak = max(itertools.accumulate(event.nbytes() for event in allocations))
-    result.gradients = [
-        p.grad for p in workload.model.parameters() if p.grad is not None
-    ]
-    workload.model.zero_grad()
-    return result
+    return int(max(itertools.accumulate(event.nbytes() for event in allocations)))
+
+
+def seconds(run: Callable[[], object], device: torch.device) -> float:
+    start = time.perf_counter()
+    run()
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter() - start
+
+
+def step_seconds(
+    results: list[Measurement], device: torch.device, rounds: int
+) -> list[float]:
+    """Return the best of each. They take turns, so that drift affects all alike."""
+    table = [[seconds(r.step, device) for r in results] for _ in range(rounds)]
+    return [min(column) for column in zip(*table)]
+
+
+def _twin(function: Any) -> Any:
+    """Dynamo keeps compiled code by code object, and each plan needs its own."""
+    code = function.__code__.replace(co_name=f"forward_{next(_numbers)}")
+    return types.FunctionType(code, function.__globals__, closure=function.__closure__)

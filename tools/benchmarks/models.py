@@ -19,11 +19,10 @@ if TYPE_CHECKING:
 @dataclass
 class Workload:
     model: nn.Module
-    loss: Callable[[], Tensor]
+    # Returns the loss, then whatever else a training loop holds through backward.
+    forward: Callable[[], tuple[Tensor, ...]]
     # What a user would wrap in checkpoint.
     blocks: Iterable[nn.Module]
-    # On CUDA, fused attention is a knapsack item; this makes it one on the CPU.
-    attention_is_item: bool = False
 
     def checkpoint_blocks(self) -> None:
         for block in self.blocks:
@@ -91,7 +90,7 @@ def _transformer_block(width: int, is_llama: bool, p: float) -> nn.Module:
 def _squared_output(
     model: nn.Module, x: Tensor, blocks: Iterable[nn.Module]
 ) -> Workload:
-    return Workload(model, lambda: model(x).square().mean(), blocks)
+    return Workload(model, lambda: (model(x).square().mean(),), blocks)
 
 
 def transformer(
@@ -105,12 +104,6 @@ def transformer(
     blocks = [_transformer_block(width, is_llama, p) for _ in range(layers)]
     x = torch.randn(batch, length, width)
     return _squared_output(nn.Sequential(*blocks), x, blocks)
-
-
-def llama_long(p: float) -> Workload:
-    workload = transformer(True, 2, 512, p)
-    workload.attention_is_item = True
-    return workload
 
 
 def _conv_norm(a: int, b: int, size: int = 3, stride: int = 1) -> nn.Module:
@@ -139,7 +132,7 @@ def resnet(p: float) -> Workload:
 
 
 class UNet(nn.Module):
-    def __init__(self, p: float, widths: tuple[int, ...] = (16, 32, 64, 128)) -> None:
+    def __init__(self, p: float, widths: tuple[int, ...]) -> None:
         super().__init__()
 
         def block(a: int, b: int) -> nn.Module:
@@ -166,14 +159,15 @@ class UNet(nn.Module):
         return result
 
 
-def unet(p: float) -> Workload:
-    model = UNet(p)
-    return _squared_output(model, torch.randn(8, 3, 96, 96), [*model.down, *model.up])
+def unet(p: float, batch: int = 8, width: int = 16) -> Workload:
+    model = UNet(p, tuple(width << level for level in range(4)))
+    images = torch.randn(batch, 3, 96, 96)
+    return _squared_output(model, images, [*model.down, *model.up])
 
 
 def hugging_face(model: Any, blocks: Iterable[nn.Module], **inputs: Tensor) -> Workload:
     model.train()
-    return Workload(model, lambda: model(**inputs).loss, blocks)
+    return Workload(model, lambda: (model(**inputs).loss,), blocks)
 
 
 def t5(
@@ -205,9 +199,9 @@ def swin_tiny(batch: int = 64) -> Workload:
     )
 
 
-# Each takes the dropout probability.
-MODELS: dict[str, Callable[[float], Workload]] = {
-    "llama-long": llama_long,
+# Narrow and deep, with no real vocabulary. Each takes the dropout probability.
+SMALL_MODELS: dict[str, Callable[[float], Workload]] = {
+    "llama-long": lambda p: transformer(True, 2, 512, p),
     "llama": lambda p: transformer(True, 8, 128, p),
     "gpt2": lambda p: transformer(False, 8, 128, p),
     "resnet": resnet,

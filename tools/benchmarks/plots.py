@@ -12,32 +12,35 @@ if TYPE_CHECKING:
 
 Rows = list[dict[str, Any]]
 
-_PEAK_LINES = {
-    "ours": ("activation_peak_memory_budget", "o-"),
-    "stock": ("activation_memory_budget (0.05 to 1)", "s--"),
-    "checkpoint": ("checkpoint around each block", "k*"),
+_PEAK_MARKS = {
+    "ours": ("activation_peak_memory_budget", "o-", 5),
+    "stock": ("activation_memory_budget", "s", 6),
+    "checkpoint": ("checkpoint on each block", "k*", 12),
+    "no budget": ("no budget", "kx", 9),
 }
 
 
 def plot_peaks(rows: Rows, file: Path) -> None:
     models = list(dict.fromkeys(row["model"] for row in rows))
-    columns = min(3, len(models))
+    columns = min(4, len(models))
     lines = -(-len(models) // columns)
-    figure = Figure(figsize=(4 * columns, 3.2 * lines + 0.4), layout="constrained")
+    figure = Figure(figsize=(3.2 * columns, 2.8 * lines + 0.4), layout="constrained")
     for number, model in enumerate(models, 1):
         axes = figure.add_subplot(lines, columns, number)
-        for kind, (label, style) in _PEAK_LINES.items():
+        mine = [row for row in rows if row["model"] == model]
+        for kind, (label, style, size) in _PEAK_MARKS.items():
             points = sorted(
-                (100 * row["recomputed"], -row["peak"] / 1e6)
-                for row in rows
-                if (row["model"], row["kind"]) == (model, kind)
+                (row["peak"] / 1e6, row["seconds"] / mine[0]["seconds"])
+                for row in mine
+                if row["kind"] == kind
             )
-            peaks, shares = [-p for _, p in points], [s for s, _ in points]
-            size = 12 if kind == "checkpoint" else 5
-            axes.plot(peaks, shares, style, label=label, markersize=size)
-        axes.set(title=model, xlabel="measured peak (MB)", ylim=(-4, 106))
-        axes.set_ylabel("forward FLOPs recomputed (%)")
-        axes.set_xlim(left=0)
+            peaks, times = [p for p, _ in points], [t for _, t in points]
+            axes.plot(peaks, times, style, label=label, markersize=size)
+        axes.set(
+            title=model, xlabel="measured peak (MB)", ylabel="step time / no budget"
+        )
+        axes.set_xlim(0, 1.05 * axes.get_xlim()[1])
+        axes.set_ylim(0.85, max(1.45, axes.get_ylim()[1]))
         axes.grid(alpha=0.3)
     handles = axes.get_legend_handles_labels()
     figure.legend(*handles, loc="outside upper center", ncols=columns)

@@ -54,7 +54,7 @@ def plan(workload: Workload, backend: str, budget: float, solver: str) -> Measur
         watch_partitioner(result),
         contextlib.suppress(Partitioned),
     ):
-        torch.compile(workload.loss, backend=BACKENDS[backend], fullgraph=True)()
+        torch.compile(workload.forward, backend=BACKENDS[backend], fullgraph=True)()
     return result
 
 

@@ -11,6 +11,8 @@ from torch.types import py_sym_types
 from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
+from ..._aot_autograd.descriptors import TangentAOTInput
+
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
@@ -53,6 +55,10 @@ class JointGraph:
         result: _T = self._analyses[kind, options]
         return result
 
+    def forget(self) -> None:
+        """Call after changing the graph."""
+        self._analyses.clear()
+
     @property
     def backend(self) -> str:
         """A compiler that does not run the ops as they stand gives its name."""
@@ -88,6 +94,16 @@ def tangents_of(graph: fx.Graph) -> list[fx.Node]:
     return [n for n in graph.find_nodes(op="placeholder") if "tangents" in n.name]
 
 
+def is_freed_early(tangent: fx.Node) -> bool:
+    """From 2.13 autograd lets go of a plain tangent, so that its last use frees it.
+
+    A loss's is held by backward() itself.
+    """
+    is_plain = isinstance(tangent.meta.get("desc"), TangentAOTInput)
+    is_plain = is_plain and bool(getattr(tangent.meta.get("val"), "shape", ()))
+    return is_plain and hasattr(torch.autograd.Function, "boxed_grads_call")
+
+
 def results_of(node: fx.Node) -> list[fx.Node]:
     """Return the nodes that can be saved in place of node, which may be a tuple."""
     parts = [user for user in node.users if user.target is operator.getitem]
@@ -117,15 +133,38 @@ def viewed_node(node: fx.Node) -> fx.Node | None:
     return None
 
 
-def wrapped_nodes(node: fx.Node, recurse: bool = True) -> Iterator[fx.Node]:
-    """Yield the nodes of every subgraph that a higher-order op calls."""
+def does_work(node: fx.Node) -> bool:
+    """Whether it is an op that runs a kernel, rather than a view or a getitem."""
+    return (
+        node.op == "call_function"
+        and isinstance(node.target, torch._ops.OperatorBase)
+        and viewed_node(node) is None
+    )
+
+
+def subgraphs_of(node: fx.Node) -> Iterator[fx.Graph]:
+    """Yield the graphs that a higher-order op calls."""
     if not isinstance(node.target, torch._ops.HigherOrderOperator):
         return
     for arg in node.all_input_nodes:
         if arg.op == "get_attr" and node.graph.owning_module is not None:
             module = operator.attrgetter(str(arg.target))(node.graph.owning_module)
             if isinstance(module, fx.GraphModule):
-                for inner in module.graph.nodes:
-                    yield inner
-                    if recurse:
-                        yield from wrapped_nodes(inner)
+                yield module.graph
+
+
+def fill_in_values(graph: fx.Graph) -> None:
+    """Inductor's auto_chunker leaves a call of a subgraph without its value."""
+    for node in graph.nodes:
+        if "val" not in node.meta:
+            for subgraph in subgraphs_of(node):
+                results = subgraph.output_node().args[0]
+                node.meta["val"] = fx.map_arg(results, lambda n: n.meta.get("val"))
+
+
+def wrapped_nodes(node: fx.Node, recurse: bool = True) -> Iterator[fx.Node]:
+    for graph in subgraphs_of(node):
+        for inner in graph.nodes:
+            yield inner
+            if recurse:
+                yield from wrapped_nodes(inner)

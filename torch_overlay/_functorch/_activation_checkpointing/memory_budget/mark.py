@@ -1,7 +1,7 @@
-"""Carries a plan's demands on the backend from the joint graph to both passes.
+"""Carries what goes with a plan from the joint graph to both passes.
 
-They travel on the nodes, because the backward graph may be compiled after the config
-that planned it has been restored. Every node bears them, so one look is enough.
+It travels on the nodes, because the backward graph may be compiled after the config
+that planned it has been restored. Every node bears it, so one look is enough.
 """
 
 from __future__ import annotations
@@ -13,15 +13,16 @@ if TYPE_CHECKING:
     from torch import fx
 
 
-_KEY = "memory_plan"
+# What the backend must keep to, and what the user has been promised.
+SCHEDULE, PROMISE = "memory_schedule", "memory_promise"
 
 
-def write(graph: fx.Graph, demands: object) -> None:
+def write(graph: fx.Graph, kind: str, value: object) -> None:
     for node in graph.nodes:
-        node.meta[_KEY] = demands
+        node.meta[kind] = value
 
 
-def read(module: fx.GraphModule | None) -> Any:
+def read(module: fx.GraphModule | None, kind: str) -> Any:
     graph = getattr(module, "graph", None)
     first = None if graph is None else next(iter(graph.nodes), None)
-    return None if first is None else first.meta.get(_KEY)
+    return None if first is None else first.meta.get(kind)

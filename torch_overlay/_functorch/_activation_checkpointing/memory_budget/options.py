@@ -37,9 +37,11 @@ class Options(NamedTuple):
     peak_budget: PeakBudget | None
     # activation_memory_budget, or the region's own.
     memory_budget: float
-    # Whether to price ops with the partitioner's estimator, rather than by FLOPs.
-    uses_estimator: bool
+    estimator: object
     ban_reductions: bool
+    may_donate: bool
+    # The settings that are on, of those that rewrite the graph after it is planned.
+    later_passes: tuple[str, ...]
 
 
 class Partitioner(NamedTuple):
@@ -49,6 +51,12 @@ class Partitioner(NamedTuple):
     choose: Callable[..., list[fx.Node]]
     min_cut: Callable[..., tuple[list[fx.Node], OrderedSet[fx.Node]]]
     min_cut_options: type[MinCutOptions]
+    # The stages of splitting the graph, in order.
+    extract: Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
+    has_replays: Callable[[fx.GraphModule], bool]
+    add_replays: Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
+    reorder: Callable[[fx.GraphModule], fx.GraphModule]
+    raise_getitems: Callable[[fx.GraphModule], fx.GraphModule]
 
 
 def parse_peak_budget(setting: object) -> PeakBudget:

@@ -11,12 +11,24 @@ import logging
 import warnings
 from typing import Any, TYPE_CHECKING
 
+import torch
+from torch._subclasses.fake_tensor import is_fake
+
 from ... import config
+from . import mark
 from .backends.eager import Eager
-from .backends.inductor import Inductor
+from .commitment import commit
+from .costs import prices
+from .costs.scratch import Scratch
+from .joint_graph import fill_in_values
 from .options import Options, parse_peak_budget, Partitioner
+from .peak.model import GraphModel
 from .peak.planner import Planner
+from .peak.splitting import Splitter
 from .report import messages, table, text
+from .rules.collective_order import fix_collectives_in_place
+from .rules.recompute import RecomputeRules
+from .shapes.bounds import find_shapes
 
 
 if TYPE_CHECKING:
@@ -24,16 +36,8 @@ if TYPE_CHECKING:
 
     from torch import fx
 
-    from .rules.recompute import RecomputeRules
-
 
 log = logging.getLogger(__name__)
-
-_BACKENDS = {"eager": Eager, "inductor": Inductor}
-
-
-def is_report_wanted() -> bool:
-    return bool(config.activation_peak_memory_tradeoff_dir) or text.is_logged()
 
 
 def plan_memory(
@@ -44,59 +48,134 @@ def plan_memory(
     tools: tuple[Any, ...],
 ) -> list[fx.Node]:
     # 1. Read the settings.
-    options = _read_options(memory_budget)
-    if options.peak_budget is None and not is_report_wanted():
+    if config.activation_peak_memory_budget is None and not is_report_wanted():
+        return stock
+    options, partitioner = _read_options(memory_budget), Partitioner(*tools)
+    if _is_subgraph(rules.graph):
         return stock
 
-    with _may_fail(_failure_to_plan(options)):
-        return _plan(rules, num_fwd_outputs, stock, options, Partitioner(*tools))
+    # 2. Give every plan the same collectives, since each rank plans alone.
+    joint, budget = rules.joint, options.peak_budget
+    if budget is not None and fix_collectives_in_place(joint):
+        joint.forget()
+        rules = joint.analysis(RecomputeRules, False)
+        stock = partitioner.choose(joint.graph, joint.node_info, memory_budget)
+
+    failure = "There is no report on this graph"
+    if budget is not None:
+        failure = f"{budget.text} may be exceeded: this graph could not be planned"
+    with _may_fail(failure):
+        # 3. Model the graph as its backend will run it, at the sizes to plan for.
+        fill_in_values(joint.graph)
+        shapes = find_shapes(joint.graph)
+        scratch = Scratch(may_measure=not _has_fake_inputs())
+        backend = _backend(joint.backend)(
+            shapes.sizes, scratch, num_fwd_outputs, options.may_donate
+        )
+        model = GraphModel(rules, backend, _estimator(options, partitioner))
+        splitter = Splitter(rules, num_fwd_outputs, memory_budget, partitioner)
+        planner = Planner(model, splitter, stock, options, partitioner)
+
+        # 4. Let the budget choose from the frontier, and the backend check its choice.
+        chosen = None if budget is None else commit(planner, budget, shapes, options)
+
+        # 5. Report.
+        if folder := config.activation_peak_memory_tradeoff_dir:
+            setting = f"activation_peak_memory_tradeoff_dir={folder!r}"
+            with _may_fail(f"Nothing was written to {setting}"):
+                rows = planner.tradeoff()
+                table.write_tradeoff(model, rows, messages.caveat(planner), folder)
+        if text.is_logged():
+            with _may_fail("The memory_plan log has no report on this graph"):
+                verdict = planner.stock if chosen is None else chosen.verdict
+                text.log_plan(model, verdict, messages.caveat(planner))
+        if chosen is None:
+            return stock
+
+        # 6. Carry the plan out: tell the user, the backend and the compiled function.
+        verdict, promise = chosen.verdict, chosen.promise
+        chosen.announce()
+        saved = stock
+        if verdict.is_binding:
+            saved = rules.copy_changing(planner.saved_values(verdict.plan))
+        key = promise.limit if promise.is_limited else None
+        backend.follow_plan(
+            joint.graph, verdict.check, verdict.is_binding, key, chosen.verify
+        )
+        mark.write(joint.graph, mark.PROMISE, promise)
+        return saved
     return stock
 
 
-def _plan(
-    rules: RecomputeRules,
-    num_fwd_outputs: int,
-    stock: list[fx.Node],
-    options: Options,
-    partitioner: Partitioner,
-) -> list[fx.Node]:
-    # 2. Model the graph as its backend will run it.
-    backend = _BACKENDS[rules.joint.backend]()
-    planner = Planner(rules, num_fwd_outputs, stock, backend, options, partitioner)
-
-    # 3. Let the budget choose from the frontier.
-    plan = planner.stock
-    if options.peak_budget is not None:
-        limits = planner.limits(options.peak_budget)
-        choice = planner.choose(limits)
-        plan = choice.plan
-        for message in messages.about(choice, limits, options):
-            warnings.warn(message, stacklevel=2)
-
-    # 4. Report.
-    if folder := config.activation_peak_memory_tradeoff_dir:
-        with _may_fail(
-            f"Nothing was written to activation_peak_memory_tradeoff_dir={folder!r}"
-        ):
-            table.write_tradeoff(planner.model, planner.frontier, folder)
-    with _may_fail("The memory_plan log has no report on this graph"):
-        text.log_plan(planner.model, plan)
-
-    # 5. Carry the plan out. Nothing before this changes the graph.
-    if options.peak_budget is None or planner.keeps_default(limits):
-        return stock
-    backend.follow_plan(rules.graph)
-    if plan == planner.stock and not rules.is_broken_by(stock):
-        return stock
-    return rules.copy_changing(planner.model.saved_values(plan))
+def is_report_wanted() -> bool:
+    return bool(config.activation_peak_memory_tradeoff_dir) or text.is_logged()
 
 
-def _failure_to_plan(options: Options) -> str:
-    if options.peak_budget is None:
-        return "There is no report on the memory plan of this graph"
-    return (
-        f"{options.peak_budget.text} may be exceeded: this graph could not be planned"
+def warn_of_traced_backward(module: fx.GraphModule) -> None:
+    """Such a graph, as Dynamo captured it, never gets to the partitioner."""
+    names = {
+        getattr(n.target, "__name__", n.target)
+        for n in module.graph.nodes
+        if n.op.startswith("call")
+    }
+    if names & {"grad", "backward", "_autograd_grad"}:
+        budget = parse_peak_budget(config.activation_peak_memory_budget)
+        warnings.warn(messages.traced_backward(budget.text), stacklevel=2)
+
+
+def _read_options(memory_budget: float) -> Options:
+    from torch._inductor import config as inductor_config
+
+    setting = config.activation_peak_memory_budget
+    offload, quantize = (
+        "enable_activation_offloading",
+        "activation_quantization_aten_pass",
     )
+    is_on = {
+        offload: getattr(config, offload, False),
+        quantize: quantize in inductor_config.post_grad_fusion_options,
+    }
+    return Options(
+        peak_budget=None if setting is None else parse_peak_budget(setting),
+        memory_budget=memory_budget,
+        estimator=config.activation_memory_budget_runtime_estimator,
+        ban_reductions=config.ban_recompute_reductions,
+        may_donate=config.donated_buffer,
+        later_passes=tuple(name for name in is_on if is_on[name]),
+    )
+
+
+def _is_subgraph(graph: fx.Graph) -> bool:
+    """The body of a higher-order op is counted in the plan of the graph that calls it.
+
+    AOTAutograd describes the inputs of that graph only.
+    """
+    is_described = any("desc" in n.meta for n in graph.find_nodes(op="placeholder"))
+    return not is_described and torch._guards.TracingContext.try_get() is not None
+
+
+def _has_fake_inputs() -> bool:
+    """Whether the user's own tensors are fake, so that the model may not fit at all."""
+    context = torch._guards.TracingContext.try_get()
+    inputs = () if context is None else context.tensor_to_context.keys()
+    return any(map(is_fake, inputs))
+
+
+def _backend(name: str) -> type[Eager]:
+    if name == "inductor":
+        # Importing its lowerings takes a second, which other backends should not pay.
+        from .backends.inductor.backend import Inductor
+
+        return Inductor
+    return Eager
+
+
+def _estimator(options: Options, partitioner: Partitioner) -> prices.Estimator | None:
+    if options.estimator == "flops":
+        return None
+    if options.estimator == "profile":
+        return prices.profiler()
+    return prices.for_expensive_ops(partitioner.estimate_runtime)
 
 
 @contextlib.contextmanager
@@ -109,13 +188,3 @@ def _may_fail(consequence: str) -> Iterator[None]:
     except Exception as error:
         log.debug("%s", consequence, exc_info=True)
         warnings.warn(f"{consequence} ({type(error).__name__}: {error}).", stacklevel=3)
-
-
-def _read_options(memory_budget: float) -> Options:
-    setting = config.activation_peak_memory_budget
-    return Options(
-        peak_budget=None if setting is None else parse_peak_budget(setting),
-        memory_budget=memory_budget,
-        uses_estimator=config.activation_memory_budget_runtime_estimator != "flops",
-        ban_reductions=config.ban_recompute_reductions,
-    )

@@ -2,24 +2,72 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, TYPE_CHECKING
 
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from torch import fx
 
-    from ..peak.simulation import Plan, Simulation
+    from ..costs.scratch import Scratch
+    from ..joint_graph import JointGraph
+    from ..sizes import Formula, Sizes
+
+    # Returns the forward and the backward graph of a plan.
+    Split = Callable[[], tuple[fx.GraphModule, fx.GraphModule]]
 
 
+class Kernels(NamedTuple):
+    """How a backend turns ops into kernels."""
+
+    # Generated code, which takes no scratch memory and can work in place.
+    generated: frozenset[fx.Node] = frozenset()
+    # Computed inside the kernels that read them, unless they are saved.
+    fused: frozenset[fx.Node] = frozenset()
+
+
+class Check(NamedTuple):
+    # The bytes in use at each moment that can be the peak.
+    moments: list[Formula]
+    # The backend's own record of what it checked.
+    evidence: object
+
+
+@dataclass
 class Eager:
-    def defers(self, node: fx.Node, reads: int) -> bool:
-        """Whether a backward op runs only as part of the op that reads it."""
-        return False
+    sizes: Sizes
+    scratch: Scratch
+    num_fwd_outputs: int
+    # Whether the backward pass may overwrite what was saved.
+    may_donate: bool
 
-    def with_headroom(
-        self, plans: list[Plan], simulation: Simulation, default: Plan
-    ) -> list[Plan]:
-        return plans
+    def kernels(self, joint: JointGraph) -> Kernels:
+        return Kernels()
 
-    def follow_plan(self, joint_graph: fx.Graph) -> None:
-        """Make the backend keep to the order of ops that the plan assumes."""
+    def check(
+        self, split: Split, is_binding: bool, enough: float = math.inf
+    ) -> Check | None:
+        """Return the memory that the backend's own code for both passes will use.
+
+        None means that the simulation has the last word. Raises if it cannot tell.
+        A plan that is not binding is compiled as it would be with no peak budget.
+        The check may stop short once it has seen a peak above enough.
+        """
+        return None
+
+    def follow_plan(
+        self,
+        graph: fx.Graph,
+        check: Check | None,
+        is_binding: bool,
+        key: object,
+        verify: Callable[[list[Formula]], None],
+    ) -> None:
+        """Make the backend keep to the plan, and reuse code only for an equal key.
+
+        If the code that it then makes is not the code that was checked, it gives
+        verify that code's moments.
+        """

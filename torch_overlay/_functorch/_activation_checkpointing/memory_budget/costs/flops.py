@@ -1,42 +1,57 @@
-"""Counts the FLOPs of an op."""
+"""Counts the FLOPs of a call."""
 
 from __future__ import annotations
 
 import logging
+from typing import TYPE_CHECKING
 
 import torch
-from torch import fx
-from torch.utils import _pytree as pytree, flop_counter
+from torch.utils import flop_counter
+from torch.utils._python_dispatch import _disable_current_modes
 
-from ..joint_graph import wrapped_nodes
-from .sizes import hint, numel, tensors_in, without_symbols
+from .call import build
+
+
+if TYPE_CHECKING:
+    from .call import Call, Operand
 
 
 log = logging.getLogger(__name__)
 aten = torch.ops.aten
 
-_CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
+# Ops that multiply matrices, but have no formula in some releases, by their names.
+_MATMULS = ("_mm", "_mm_v2", "addbmm", "mv", "dot", "_trilinear", "_cdist_forward")
+_RECURRENT = ("_cudnn_rnn", "miopen_rnn", "mkldnn_rnn_layer", "_lstm_mps")
 
 
-def flops(node: fx.Node) -> int:
-    op = getattr(node.target, "overloadpacket", node.target)
-    registry = flop_counter.flop_registry
-    if op is _CPU_ATTENTION and op not in registry:
+def flops(call: Call) -> int:
+    op, registry = call.packet, flop_counter.flop_registry
+    if op is aten._scaled_dot_product_flash_attention_for_cpu and op not in registry:
         op = aten._scaled_dot_product_flash_attention
-    if op not in registry:
-        return sum(map(flops, wrapped_nodes(node, recurse=False)))
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: n.meta.get("val"))
-    values = (args, kwargs, node.meta.get("val"))
-    # A formula may branch on sizes, which must not add guards.
-    args, kwargs, result = pytree.tree_map(without_symbols, values)
-    try:
-        return int(registry[op](*args, **kwargs, out_val=result))
-    except Exception:
-        log.debug("The FLOP formula of %s failed", node.target, exc_info=True)
-        return _as_matmul(tensors_in(args), tensors_in(result))
+    if op in registry:
+        try:
+            with _disable_current_modes():
+                args, kwargs = call.arguments(_on_meta)
+                result = build(call.result, _on_meta)
+                return int(registry[op](*args, **kwargs, out_val=result))
+        except Exception:
+            log.debug("The FLOP formula of %s failed", call.op, exc_info=True)
+            return guess_flops(call)
+    name = getattr(op, "__name__", "")
+    if call.is_builtin and name in _RECURRENT:
+        # Every weight meets every row of the input once.
+        x, weights = call.inputs[0], [w for w in call.inputs[1:] if len(w.shape) == 2]
+        return 2 * x.numel // max(x.shape[-1], 1) * sum(w.numel for w in weights)
+    if call.is_builtin and (name.endswith(_MATMULS) or "attention" in name):
+        return guess_flops(call)
+    return 0
 
 
-def _as_matmul(inputs: list[torch.Tensor], results: list[torch.Tensor]) -> int:
-    """Guess that each result sums products along the first operand's last axis."""
-    depth = hint(inputs[0].shape[-1]) if inputs and inputs[0].dim() else 1
-    return 2 * depth * sum(map(numel, results))
+def guess_flops(call: Call) -> int:
+    """Take each result to sum products along the first operand's last axis."""
+    depth = next((x.shape[-1] for x in call.inputs if x.shape), 1)
+    return 2 * depth * sum(x.numel for x in call.results)
+
+
+def _on_meta(x: Operand) -> torch.Tensor:
+    return torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device="meta")

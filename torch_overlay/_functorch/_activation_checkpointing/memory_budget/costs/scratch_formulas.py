@@ -1,14 +1,15 @@
-"""Estimates the scratch memory of a kernel from its shapes."""
+"""Estimates the scratch memory of a kernel that cannot be run, from its shapes."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
-from torch import fx
 
-from .sizes import hint, nbytes, numel, tensors_in
+
+if TYPE_CHECKING:
+    from .call import Call, Operand
 
 
 aten = torch.ops.aten
@@ -35,66 +36,60 @@ _NEED_CONTIGUOUS = (
 )
 
 
-def scratch_bytes(node: fx.Node) -> int:
+def estimate_scratch(call: Call) -> int:
     """Estimate how far an eager CPU kernel's allocations rise above its results.
 
     The terms follow allocator traces on one thread. Other devices' workspaces are
     not known.
     """
-    inputs = tensors_in([arg.meta.get("val") for arg in node.all_input_nodes])
-    results = tensors_in(node.meta.get("val"))
-    if not inputs or not results or results[0].device.type != "cpu":
+    inputs, results = call.inputs, call.results
+    if not inputs or not results or call.device.type != "cpu" or not call.is_builtin:
         return 0
-    if not isinstance(node.target, torch._ops.OpOverload):
-        return 0
-    op, first = node.target.overloadpacket, inputs[0]
+    op, first = call.packet, inputs[0]
     scratch = 0
     if op in _NEED_CONTIGUOUS:
-        scratch = sum(nbytes(x) for x in inputs if not _is_contiguous(x))
+        scratch = sum(x.nbytes for x in inputs if not _is_contiguous(x))
     if op is aten.convolution or op is aten.convolution_backward:
-        scratch += _convolution_bytes(node) - sum(map(nbytes, results))
+        scratch += _convolution_bytes(call) - sum(x.nbytes for x in results)
     elif op in (aten.native_dropout, aten.native_batch_norm_backward):
-        scratch += nbytes(first)
+        scratch += first.nbytes
     elif op is aten._safe_softmax:
-        scratch += numel(first)
+        scratch += first.numel
     elif op in (_CPU_ATTENTION, _CPU_ATTENTION_BACKWARD):
-        rows = hint(first.shape[-2])
+        rows = first.shape[-2]
         tile = 4 * (256 if rows >= 768 else 64 if rows >= 192 else 32) * min(rows, 512)
         scratch += tile if op is _CPU_ATTENTION else 2 * tile
     elif op in _MATMULS:
         matrices = inputs[-2:]
-        scratch += sum(nbytes(x) for x in matrices if 1 not in map(hint, x.stride()))
-    elif torch.Tag.pointwise in node.target.tags and op is not aten.where:
+        scratch += sum(x.nbytes for x in matrices if 1 not in x.strides)
+    elif torch.Tag.pointwise in call.op.tags and op is not aten.where:
         # Operands are cast to the result's type first.
         dtype = results[0].dtype
         if dtype.is_floating_point and op is not aten.masked_fill:
-            scratch += dtype.itemsize * sum(
-                numel(x) for x in inputs if x.dtype != dtype
-            )
+            scratch += dtype.itemsize * sum(x.numel for x in inputs if x.dtype != dtype)
     return max(scratch, 0)
 
 
-def _convolution_bytes(node: fx.Node) -> int:
+def _convolution_bytes(call: Call) -> int:
     """oneDNN copies each operand to a blocked layout and each result back."""
-    args: Any = fx.map_arg(node.args, lambda n: n.meta["val"])
-    is_forward = node.target is aten.convolution.default
-    out, image, weight = (node.meta["val"], *args[:2]) if is_forward else args[:3]
+    args, is_forward = call.args, call.packet is aten.convolution
+    out, image, weight = (call.result, *args[:2]) if is_forward else args[:3]
     stride, _, _, transposed, _, groups = args[3:9] if is_forward else args[4:10]
-    i, w, o = nbytes(image), nbytes(weight), nbytes(out)
+    i, w, o = map(int, (image.nbytes, weight.nbytes, out.nbytes))
     image_grad = i if not is_forward and args[10][0] else 0
-    groups, outs, ins, *kernel = map(hint, (groups, *weight.shape))
+    outs, ins, *kernel = weight.shape
     window: int = math.prod(kernel) * weight.dtype.itemsize
     if image.dtype == torch.float64:
         # Not oneDNN's: every window is copied out, and the groups' results joined.
-        windows = numel(image if transposed else out) // max(outs, 1)
+        windows: int = (image if transposed else out).numel // max(outs, 1)
         results = o if is_forward else image_grad + w
-        return windows * ins * window + results * min(groups, 2)
+        return int(windows * ins * window + results * min(groups, 2))
 
     blocked_image, blocked_out = _blocked_bytes(image), _blocked_bytes(out)
     # An image of up to three channels is read in place.
-    read = blocked_image if hint(image.shape[1]) > 3 else 0
-    is_channels_last = 1 in (hint(image.stride(1)), hint(out.stride(1)))
-    blocked_weight = w
+    read = blocked_image if image.shape[1] > 3 else 0
+    is_channels_last = 1 in (image.strides[1], out.strides[1])
+    blocked_weight: int = w
     # Channels last, each group is padded by itself, bar small depthwise kernels.
     if read and (groups == 1 or (is_channels_last and (ins > 1 or max(kernel) > 3))):
         blocked_weight = groups * _padded(outs // groups) * _padded(ins) * window
@@ -105,7 +100,7 @@ def _convolution_bytes(node: fx.Node) -> int:
     usage = image_grad + max(blocked_out + read, w) + blocked_weight
     if not image_grad:
         return usage
-    is_strided = not transposed and any(hint(s) != 1 for s in stride)
+    is_strided = not transposed and any(s != 1 for s in stride)
     return max(usage, blocked_image + (2 if is_strided else 1) * i)
 
 
@@ -113,14 +108,14 @@ def _padded(channels: int) -> int:
     return -(-channels // _CHANNEL_BLOCK) * _CHANNEL_BLOCK
 
 
-def _blocked_bytes(image: torch.Tensor) -> int:
-    channels = hint(image.shape[1])
-    return nbytes(image) // max(channels, 1) * _padded(channels)
+def _blocked_bytes(image: Operand) -> int:
+    channels = image.shape[1]
+    return image.nbytes // max(channels, 1) * _padded(channels)
 
 
-def _is_contiguous(x: torch.Tensor) -> bool:
-    """In any of the usual memory formats. Asking the tensor would add guards."""
-    dims = [(hint(size), hint(stride)) for size, stride in zip(x.shape, x.stride())]
+def _is_contiguous(x: Operand) -> bool:
+    """In any of the usual memory formats."""
+    dims = list(zip(x.shape, x.strides))
 
     def is_packed(order: list[tuple[int, int]]) -> bool:
         sizes = [size for size, _ in order]

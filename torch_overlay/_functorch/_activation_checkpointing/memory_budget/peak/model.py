@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
-from typing import TYPE_CHECKING
+from typing import Any, TYPE_CHECKING
 
 import torch
-from torch.types import py_sym_types
 from torch.utils import _pytree as pytree
 from torch.utils._ordered_set import OrderedSet
 
-from ..costs.flops import flops
-from ..costs.scratch_formulas import scratch_bytes
-from ..joint_graph import is_checkpointed, results_of, tangents_of, viewed_node
+from ..costs.prices import Price, price_ops
+from ..costs.scratch import scratch_of
+from ..joint_graph import (
+    is_checkpointed,
+    is_freed_early,
+    results_of,
+    tangents_of,
+    viewed_node,
+)
 from ..rules.random_ops import RandomOps
+from ..sizes import highest, terms_of
 from .simulation import Buffers, Op, Plan, Simulation
 
 
@@ -23,36 +30,49 @@ if TYPE_CHECKING:
     from torch import fx
 
     from ..backends.eager import Eager
+    from ..costs.prices import Estimator
     from ..rules.recompute import RecomputeRules
+    from ..sizes import Formula, Sizes
+
+
+# A fused op moves no memory. Its arithmetic is a small part of what it takes alone,
+# but not nothing, or a long chain would be inlined for free.
+_FUSED_COST = 1 / 8
 
 
 class GraphModel:
     def __init__(
-        self,
-        rules: RecomputeRules,
-        num_fwd_outputs: int,
-        backend: Eager,
-        cost_of: Callable[[fx.Node], float],
+        self, rules: RecomputeRules, backend: Eager, estimator: Estimator | None
     ) -> None:
-        self.joint, self.backend, self._cost_of = rules.joint, backend, cost_of
+        self.joint, self.backend, self.sizes = rules.joint, backend, backend.sizes
         graph, node_info = rules.graph, rules.node_info
+        num_fwd_outputs = backend.num_fwd_outputs
         self._random = self.joint.analysis(RandomOps)
+        self._kernels = backend.kernels(self.joint)
+        self._prices = price_ops(node_info.required_fw_nodes, self.sizes, estimator)
         least = _least_saved(rules, self._random)
         self.simulation = sim = Simulation()
         # The node behind each op and each buffer, and the buffer behind each node.
         self.op_nodes: list[fx.Node] = []
         self.buffer_nodes: list[fx.Node] = []
         self._buffer: dict[fx.Node, int] = {}
-        self._flops: dict[fx.Node, int] = {}
+        # The simulation's numbers as formulas: by buffer, by op, and its fixed bytes.
+        self._size_formulas: list[Formula] = []
+        self._scratch_formulas: list[Formula] = []
+        self._fixed_bytes: Formula = 0
         self._states: list[int] = []
         self.symints: list[fx.Node] = []
         # An empty buffer that stands for "this view has been taken".
         self._view_taken: dict[fx.Node, int] = {}
-        # The buffers that a sum stands for until it is in fact computed.
-        self._terms: dict[fx.Node, list[int]] = {}
 
         tangents = tangents_of(graph)
-        sim.fixed_bytes = sum(map(self._bytes, tangents))
+        for node in tangents:
+            if is_freed_early(node) and node.users:
+                self._buffer[node] = self._new_buffer(node, self._bytes(node))
+            else:
+                self._fixed_bytes += self._bytes(node)
+        sim.incoming = self.buffers_of(tangents)
+        sim.fixed_bytes = self.sizes.value(self._fixed_bytes)
         first_users = OrderedSet(user for node in tangents for user in node.users)
         outputs = pytree.tree_leaves(graph.output_node().args)
         gradients = OrderedSet(outputs[num_fwd_outputs:])
@@ -94,29 +114,60 @@ class GraphModel:
         inputs = self.joint.node_info.inputs
         return self.joint.backward([*inputs, *self.symints, *tensors]).reads
 
+    def resized(self, sizes: Sizes) -> Simulation:
+        """The same ops and buffers, at other sizes."""
+        return self._evaluated(sizes.value)
+
+    def moments(self, plan: Plan) -> list[Formula]:
+        """Return the bytes in use at each moment that can be plan's peak."""
+        if not self.sizes.values:
+            return [plan.peak]
+        # Usage is linear in the sizes, so each product of symbols is simulated alone.
+        formulas = [*self._size_formulas, *self._scratch_formulas, self._fixed_bytes]
+        terms = {formula: terms_of(formula) for formula in dict.fromkeys(formulas)}
+        products = [*dict.fromkeys(p for each in terms.values() for p in each)]
+        columns = [
+            self._evaluated(lambda f, p=p: terms[f].get(p, 0)).usage(plan.saved)
+            for p in products
+        ]
+        return highest(
+            sum(map(operator.mul, products, row))
+            for row in dict.fromkeys(zip(*columns))
+        )
+
+    def held(self, plan: Plan) -> Formula:
+        return sum(self._size_formulas[b] for b in plan.saved)
+
+    def _evaluated(self, value: Callable[..., Any]) -> Simulation:
+        ops = zip(self.simulation.ops, self._scratch_formulas)
+        return dataclasses.replace(
+            self.simulation,
+            ops=[op._replace(scratch=value(scratch)) for op, scratch in ops],
+            sizes=[*map(value, self._size_formulas)],
+            fixed_bytes=value(self._fixed_bytes),
+        )
+
+    def rerun(self, plan: Plan) -> list[int]:
+        """Return the forward ops that plan runs again."""
+        ops = self.simulation.ops
+        return [i for i in self.simulation.run(plan.saved).order if ops[i].in_forward]
+
     def flops_share(self, plan: Plan) -> float:
         """Return the share of the forward pass's FLOPs that plan recomputes."""
-        order = self.simulation.run(plan.saved).order
-        again = sum(
-            self._flops.get(self.op_nodes[i], 0)
-            for i in order
-            if self.simulation.ops[i].in_forward
-        )
-        return again / (sum(self._flops.values()) or 1)
+        again = [self._prices.get(self.op_nodes[i]) for i in self.rerun(plan)]
+        total = sum(price.flops for price in self._prices.values())
+        return sum(price.flops for price in again if price) / (total or 1)
 
-    def _bytes(self, node: fx.Node) -> int:
-        return (
-            0
-            if isinstance(node.meta.get("val"), py_sym_types)
-            else self.joint.size_of(node)
-        )
+    def _bytes(self, node: fx.Node) -> Formula:
+        return self.sizes.bytes_formula(node.meta.get("val"))
 
-    def _new_buffer(self, node: fx.Node, size: int) -> int:
+    def _new_buffer(self, node: fx.Node, size: Formula) -> int:
         self.buffer_nodes.append(node)
-        self.simulation.sizes.append(size)
+        self._size_formulas.append(size)
+        self.simulation.sizes.append(self.sizes.value(size))
         return len(self.simulation.sizes) - 1
 
-    def _made_in_forward(self, node: fx.Node, size: int) -> int:
+    def _made_in_forward(self, node: fx.Node, size: Formula) -> int:
         """Add a buffer that is not in the graph yet: a state or an input's copy."""
         buffer = self._new_buffer(node, size)
         self._emit(node, Op(reads=(), writes=(buffer,)))
@@ -124,6 +175,8 @@ class GraphModel:
 
     def _emit(self, node: fx.Node, op: Op) -> None:
         self.op_nodes.append(node)
+        values = [n.meta.get("val") for n in (node, *node.all_input_nodes)]
+        self._scratch_formulas.append(self.sizes.growing(op.scratch, values))
         self.simulation.ops.append(op)
 
     def _add(self, node: fx.Node, in_place: bool) -> None:
@@ -144,11 +197,6 @@ class GraphModel:
             return
         if node.target is operator.getitem:
             return
-        reads += [b for arg in args for b in self._terms.get(arg, ())]
-        if in_backward and self.backend.defers(node, len(reads)):
-            self._terms[node] = reads
-            return
-
         # A replay also sets the generator's present state aside.
         writes, scratch = [], self._random.replayable.get(node, 0)
         if node in self._random.replayable:
@@ -162,20 +210,37 @@ class GraphModel:
             for result in results_of(node):
                 self._buffer[result] = self._new_buffer(result, self._bytes(result))
                 writes.append(self._buffer[result])
-            unused = self._bytes(node) - sum(self.simulation.sizes[b] for b in writes)
-            scratch += max(unused, 0) + scratch_bytes(node)
-        if in_forward:
-            self._flops[node] = flops(node)
+        if node not in self._kernels.generated:
+            scratch += self._scratch(node, writes)
+        price = self._prices.get(node, Price(cost=0, flops=0, is_cheap=True))
+        reads = [*dict.fromkeys(reads)]
+        if node in self._kernels.fused and len(writes) == 1:
+            self.simulation.fused[writes[0]] = tuple(reads)
+            self.simulation.store_costs[writes[0]] = price.cost
+            price = price._replace(cost=price.cost * _FUSED_COST)
         op = Op(
-            tuple(dict.fromkeys(reads)),
+            tuple(reads),
             tuple(writes),
             scratch,
-            cost=self._cost_of(node) if in_forward else 0,
-            is_cheap=not self._flops.get(node),
-            in_forward=in_forward,
-            in_backward=in_backward,
+            price.cost,
+            price.is_cheap,
+            in_forward,
+            in_backward,
+            overwrites=node in self._kernels.generated,
         )
         self._emit(node, op)
+
+    def _scratch(self, node: fx.Node, writes: list[int]) -> int:
+        """Results that nothing reads count as scratch."""
+        sizes = self.simulation.sizes
+        made = self.sizes.value(self._bytes(node)) if writes else 0
+        usage = scratch_of(node, self.sizes, self.backend.scratch, made)
+        if writes:
+            # A result may be a small view of a larger tensor.
+            sizes[writes[0]] += usage.kept
+            values = [n.meta.get("val") for n in node.all_input_nodes]
+            self._size_formulas[writes[0]] += self.sizes.growing(usage.kept, values)
+        return max(made + usage.highest - sum(sizes[b] for b in writes), 0)
 
 
 def _least_saved(rules: RecomputeRules, random: RandomOps) -> OrderedSet[fx.Node]:

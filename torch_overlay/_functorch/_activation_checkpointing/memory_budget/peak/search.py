@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -21,13 +21,14 @@ if TYPE_CHECKING:
     from .simulation import Buffers, Plan, Simulation
 
 
-# Simulations, times the square of the ops. A large graph repeats its layers, so the
-# sweep does well on it with few, and a small one needs its neighbors tried.
-_EFFORT = 8 * 10**9
-# The first levels of every segmentation take about half of the least. The most take
-# a few seconds on a graph small enough to get them.
+# Simulations, times the ops: a second or so, which is about what a stock budget adds
+# to partitioning. A large graph repeats its layers, so the sweep does well on it
+# with few simulations, and a small one needs its neighbors tried.
+_EFFORT = 600_000
+# The first levels of every segmentation take about half of the least. With the most,
+# a graph small enough to get them has had nearly every neighbor tried.
 _MIN_SIMULATIONS = 250
-_MAX_SIMULATIONS = 6000
+_MAX_SIMULATIONS = 3000
 # The sweep finds most of the frontier, so polishing gets a third of the effort.
 _POLISH_PART = 3
 # Closer together at the low end, where cost falls fastest.
@@ -38,6 +39,8 @@ _FINEST_GAP = 0.001
 _LAG_PENALTY = 2
 # Ranking the gaps costs about as much as a few simulations, so it is done in batches.
 _BATCH = 16
+# Evenly over the range of peaks, so about 4% of it apart.
+_PLANS_POLISHED = 24
 
 
 def staircase(plans: Iterable[Plan]) -> list[Plan]:
@@ -59,19 +62,31 @@ def search(sim: Simulation, seeds: Iterable[Buffers]) -> list[Plan]:
     return list(state.tried.values())
 
 
+def _spread(front: list[Plan]) -> list[Plan]:
+    """Thin out a dense front, so that each plan left gets several tries."""
+    plans = front[:1]
+    gap = (front[-1].peak - front[0].peak) / _PLANS_POLISHED
+    for plan in front[1:]:
+        if plan.peak >= plans[-1].peak + gap:
+            plans.append(plan)
+    return plans
+
+
 class _Search:
     def __init__(self, sim: Simulation) -> None:
         self.sim, self.moves = sim, Moves(sim)
         self.tried: dict[Buffers, Plan] = {}
         self.front: list[Plan] = []
-        affordable = _EFFORT // max(len(sim.ops), 1) ** 2
+        affordable = _EFFORT // max(len(sim.ops), 1)
         self.effort = min(max(affordable, _MIN_SIMULATIONS), _MAX_SIMULATIONS)
 
     def judge(self, saved: Buffers) -> Plan:
         self.effort -= 1
         if saved not in self.tried:
             self.tried[saved] = plan = self.sim.run(saved).plan
-            self.front = staircase([*self.front, plan])
+            k = bisect_right(self.front, plan.peak, key=lambda p: p.peak)
+            if not k or plan.cost <= self.front[k - 1].cost:
+                self.front = staircase([*self.front, plan])
         return self.tried[saved]
 
     def lag(self, plan: Plan) -> float:
@@ -116,7 +131,7 @@ class _Search:
         pending: dict[Buffers, Iterator[Buffers]] = {}
         while self.effort > 0:
             effort = self.effort
-            for plan in self.front[::-1]:
+            for plan in _spread(self.front):
                 if plan.saved not in pending:
                     self.effort -= 1
                     pending[plan.saved] = self.moves.neighbors(self.sim.run(plan.saved))

@@ -8,6 +8,7 @@ derives them from a joint graph.
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -26,6 +27,8 @@ class Op(NamedTuple):
     in_forward: bool = False
     # It depends on a gradient, or is one, so the backward pass always runs it.
     in_backward: bool = False
+    # Its result may take the place of an operand of that size that it is last to read.
+    overwrites: bool = False
 
 
 class Plan(NamedTuple):
@@ -46,6 +49,23 @@ class Trace(NamedTuple):
     usage: list[int]
 
 
+class Summit(NamedTuple):
+    in_backward: bool
+    op: int
+    alive: Buffers
+
+
+class _Pass(NamedTuple):
+    order: list[int]
+    # Alive from the start, and at the end.
+    given: Buffers
+    kept: Buffers
+    # In memory, even if they could be fused.
+    stored: Buffers
+    # Bytes outside these buffers.
+    held: int
+
+
 @dataclass
 class Simulation:
     """Ops are in graph order. Inputs and views have no buffers."""
@@ -59,8 +79,13 @@ class Simulation:
     saveable: Buffers = frozenset()
     # Saved in every plan, because a rule forbids recomputing them.
     required: Buffers = frozenset()
-    # The gradients that flow in.
+    # Gradients flow in as buffers with no writer, or as bytes that are held throughout.
+    incoming: Buffers = frozenset()
     fixed_bytes: int = 0
+    # Buffers that exist only if saved. Otherwise their readers read what they are
+    # computed from. Each comes with those operands, and with what saving it costs.
+    fused: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    store_costs: dict[int, float] = field(default_factory=dict)
 
     def run(self, saved: Buffers) -> Trace:
         order, saved = self._schedule(saved | self.required)
@@ -68,9 +93,12 @@ class Simulation:
         rerun = [ops[i] for i in order if ops[i].in_forward]
         cost = sum([op.cost for op in rerun])
         rewritten = sum([sizes[b] for op in rerun for b in op.writes])
-        usage = self._backward_usage(order, saved)
-        peak = max([self._forward_peak(saved), *usage])
+        cost += sum(
+            [self.store_costs[b] for b in sorted(saved & self.store_costs.keys())]
+        )
+        usage = self._walk(self._backward(order, saved))
         held = sum([sizes[b] for b in saved])
+        peak = max([held, *self._walk(self._forward(saved)), *usage])
         return Trace(Plan(peak, held, cost, rewritten, saved), order, usage)
 
     def _schedule(self, saved: Buffers) -> tuple[list[int], Buffers]:
@@ -80,7 +108,7 @@ class Simulation:
             first_use[b] = never - 1
         when = {}
         i = never
-        for reads, writes, _, _, _, _, in_backward in reversed(self.ops):
+        for reads, writes, _, _, _, _, in_backward, _ in reversed(self.ops):
             i -= 1
             time = i if in_backward else never
             if not in_backward:
@@ -98,43 +126,94 @@ class Simulation:
         used = frozenset([b for b in saved if first_use[b] < never])
         return sorted(when, key=when.__getitem__), used
 
-    def _backward_usage(self, order: list[int], saved: Buffers) -> list[int]:
-        """Walk back from the end, so that a buffer is first met at its last use."""
-        ops, sizes = self.ops, self.sizes
-        # The caller holds the forward outputs throughout.
-        seen = set(self.outputs & saved)
-        live = self.fixed_bytes + sum([sizes[b] for b in self.outputs])
-        live += sum([sizes[b] for b in self.gradients - seen])
-        seen |= self.gradients
+    def usage(self, saved: Buffers) -> list[int]:
+        """Return the bytes in use during each op of one pass and then the other."""
+        order, saved = self._schedule(saved | self.required)
+        return self._walk(self._forward(saved)) + self._walk(
+            self._backward(order, saved)
+        )
+
+    def summit(self, saved: Buffers) -> Summit | None:
+        """Return where the peak falls, unless there are no ops."""
+        order, saved = self._schedule(saved | self.required)
+        passes = self._forward(saved), self._backward(order, saved)
+        heights = [
+            (height, in_backward, k)
+            for in_backward in (False, True)
+            for k, height in enumerate(self._walk(passes[in_backward]))
+        ]
+        if not heights:
+            return None
+        _, in_backward, k = max(heights)
+        whole = passes[in_backward]
+        alive: set[int] = set()
+        self._walk(whole._replace(order=whole.order[k:]), alive)
+        later = {b for i in whole.order[k + 1 :] for b in self.ops[i].writes}
+        alive -= later - whole.given
+        alive -= self.fused.keys() - whole.stored
+        return Summit(in_backward, whole.order[k], frozenset(alive))
+
+    def _forward(self, saved: Buffers) -> _Pass:
+        kept = self.outputs | saved
+        return _Pass(self._forward_order(saved), frozenset(), kept, kept, 0)
+
+    def _forward_order(self, saved: Buffers) -> list[int]:
+        """The forward pass also runs what only a saved buffer needs."""
+        needed, order = set(saved), list(self._forward_ops)
+        for i in self._spare_ops:
+            if not needed.isdisjoint(self.ops[i].writes):
+                needed.update(self.ops[i].reads)
+                order.append(i)
+        return sorted(order)
+
+    def _backward(self, order: list[int], saved: Buffers) -> _Pass:
+        # The caller holds the forward outputs throughout. One that was not saved is
+        # another tensor than its recomputed twin.
+        held = sum([self.sizes[b] for b in self.outputs - saved]) + self.fixed_bytes
+        kept = self.gradients | (self.outputs & saved)
+        return _Pass(order, saved, kept, kept | saved, held)
+
+    def _walk(self, whole: _Pass, seen: set[int] | None = None) -> list[int]:
+        """Go back from the end, so that a buffer is first met at its last use."""
+        order, given, kept, stored, held = whole
+        ops, sizes, incoming = self.ops, self.sizes, self.incoming
+        fused = self.fused.copy()
+        for b in stored:
+            fused.pop(b, None)
+        seen = set() if seen is None else seen
+        seen.update(kept)
+        live = held + sum([sizes[b] for b in kept])
         usage = []
         for i in reversed(order):
-            reads, writes, scratch, _, _, _, _ = ops[i]
+            reads, writes, extra, _, _, _, _, overwrites = ops[i]
+            if writes and writes[0] in fused:
+                usage.append(live)
+                continue
+            size = 0
             for b in writes:
-                scratch += sizes[b]
-                if b in seen and b not in saved:
-                    live -= sizes[b]
-            for b in reads:
+                size = sizes[b]
+                extra += size
+                if b in seen and b not in given:
+                    live -= size
+            pending = [*reads]
+            for b in pending:
                 if b not in seen:
                     seen.add(b)
+                    if b in fused:
+                        pending += fused[b]
+                        continue
                     live += sizes[b]
-            usage.append(live + scratch)
+                    if overwrites and sizes[b] == size and b not in incoming:
+                        extra, overwrites = extra - size, False
+            usage.append(live + extra)
         return usage[::-1]
 
-    def _forward_peak(self, saved: Buffers) -> int:
-        sizes = self.sizes
-        seen = set(self.outputs | saved)
-        peak = live = sum([sizes[b] for b in seen])
-        for reads, writes, scratch, _, _, in_forward, _ in reversed(self.ops):
-            if not in_forward and seen.isdisjoint(writes):
-                continue
-            for b in writes:
-                scratch += sizes[b]
-                if b in seen:
-                    live -= sizes[b]
-            for b in reads:
-                if b not in seen:
-                    seen.add(b)
-                    live += sizes[b]
-            if live + scratch > peak:
-                peak = live + scratch
-        return peak
+    @functools.cached_property
+    def _forward_ops(self) -> list[int]:
+        return [i for i, op in enumerate(self.ops) if op.in_forward]
+
+    @functools.cached_property
+    def _spare_ops(self) -> list[int]:
+        """Those that either pass may run, last first."""
+        ops = reversed(list(enumerate(self.ops)))
+        return [i for i, op in ops if not op.in_forward and not op.in_backward]

@@ -6,31 +6,36 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..peak.search import staircase
+from ..sizes import format_bytes
 from .plot import tradeoff_svg
-from .text import format_bytes, graph_name, log
+from .text import graph_name, log
 
 
 if TYPE_CHECKING:
     from ..peak.model import GraphModel
-    from ..peak.simulation import Plan
+    from ..peak.planner import Verdict
 
 
 # The log's short form fits on a screen with the plan.
 _ROWS_LOGGED = 12
 
 
-def write_tradeoff(model: GraphModel, plans: list[Plan], directory: str) -> None:
-    points = [(p.peak, p.held, model.flops_share(p)) for p in staircase(plans)]
+def write_tradeoff(
+    model: GraphModel, rows: list[Verdict], caveat: str, directory: str
+) -> None:
+    points = [(v.peak, v.plan.held, model.flops_share(v.plan)) for v in rows]
     folder, name = Path(directory), graph_name()
-    rows = [f"{peak},{held},{share:.6f}\n" for peak, held, share in points]
+    lines = [f"{peak},{held},{share:.6f}\n" for peak, held, share in points]
     curve = [(peak, share) for peak, _, share in points]
     folder.mkdir(parents=True, exist_ok=True)
     _write(
         folder / f"{name}.csv",
-        "".join(["peak_bytes,saved_bytes,recomputed_share\n", *rows]),
+        "".join(["peak_bytes,saved_bytes,recomputed_share\n", *lines]),
     )
-    _write(folder / f"{name}.svg", tradeoff_svg(name, curve))
+    _write(
+        folder / f"{name}.svg",
+        tradeoff_svg(f"{name} (an estimate)" if caveat else name, curve),
+    )
 
     stride = -(-len(points) // _ROWS_LOGGED)
     table = [
@@ -39,7 +44,9 @@ def write_tradeoff(model: GraphModel, plans: list[Plan], directory: str) -> None
     ]
     head = f"{'peak':>14}{'saved':>14}{'recomputed':>12}"
     log.info(
-        "Trade-off, in full in %s.csv\n%s", folder / name, "\n".join([head, *table])
+        "Trade-off, in full in %s.csv\n%s",
+        folder / name,
+        "\n".join([head, *table, caveat]).rstrip(),
     )
 
 

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 import torch
 
 from ...._aot_autograd.logging_utils import get_aot_graph_name
+from ..sizes import format_bytes
+from .modules import ModulePaths
 
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from torch import fx
-
     from ..peak.model import GraphModel
-    from ..peak.simulation import Plan
+    from ..peak.planner import Verdict
 
 
 # Under the "aot" logger, whose handlers TORCH_LOGS sets up.
@@ -31,28 +31,25 @@ def is_logged() -> bool:
     return bool(torch._logging._internal.log_state.is_artifact_enabled("memory_plan"))
 
 
-def log_plan(model: GraphModel, plan: Plan) -> None:
+def log_plan(model: GraphModel, verdict: Verdict, caveat: str) -> None:
     if not is_logged():
         return
-    ops, order = model.simulation.ops, model.simulation.run(plan.saved).order
-    rerun = [b for i in order if ops[i].in_forward for b in ops[i].writes]
+    plan, ops, paths = (
+        verdict.plan,
+        model.simulation.ops,
+        ModulePaths(model.joint.graph),
+    )
+    rerun = [b for i in model.rerun(plan) for b in ops[i].writes]
     lines = [
         f"Memory plan for {graph_name()}",
         f"  saved for backward: {format_bytes(plan.held)}",
-        f"  predicted peak:     {format_bytes(plan.peak)}",
+        f"  predicted peak:     {format_bytes(verdict.peak)}",
+        *([f"  {caveat}"] if caveat else []),
         f"  FLOPs recomputed:   {model.flops_share(plan):.1%} of the forward pass",
-        *_by_module("saved", model, plan.saved),
-        *_by_module("recomputed", model, rerun),
+        *_by_module("saved", model, paths, plan.saved),
+        *_by_module("recomputed", model, paths, rerun),
     ]
     log.info("%s", "\n".join(lines))
-
-
-def format_bytes(size: int) -> str:
-    """Round up, so that a printed peak can be given back as a budget."""
-    for name, unit in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
-        if size >= unit:
-            return f"{-(-100 * size // unit) / 100:.2f} {name}"
-    return f"{size} B"
 
 
 def graph_name() -> str:
@@ -62,11 +59,14 @@ def graph_name() -> str:
     return name
 
 
-def _by_module(title: str, model: GraphModel, buffers: Iterable[int]) -> list[str]:
+def _by_module(
+    title: str, model: GraphModel, paths: ModulePaths, buffers: Iterable[int]
+) -> list[str]:
     """Modules that differ only in a layer's number are one group."""
     groups: dict[str, list[int]] = {}
     for b in sorted(buffers):
-        groups.setdefault(_module_path(model.buffer_nodes[b]), []).append(b)
+        path = re.sub(r"(^|\.)\d+\b", r"\1*", paths.of(model.buffer_nodes[b]), count=1)
+        groups.setdefault(path, []).append(b)
     sizes = model.simulation.sizes
     totals = Counter({path: sum(sizes[b] for b in bs) for path, bs in groups.items()})
     lines = [f"  largest {title} tensors, by module:{'' if totals else ' none'}"]
@@ -78,13 +78,3 @@ def _by_module(title: str, model: GraphModel, buffers: Iterable[int]) -> list[st
             f"the largest {node.name} {shape}"
         )
     return lines
-
-
-def _module_path(node: fx.Node) -> str:
-    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    if not stack:
-        return "(no module)"
-    path = next(reversed(stack.values()))[0]
-    path = re.sub(r"\._modules\['(.*?)'\]", r".\1", path)
-    path = re.sub(r"^[LG]\['(.*?)'\]", r"\1", path)
-    return re.sub(r"(?<=[.\[])\d+\b", "*", path, count=1)

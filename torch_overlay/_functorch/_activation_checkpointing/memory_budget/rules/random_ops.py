@@ -41,7 +41,7 @@ class RandomOps:
         # either changes the draw. Its own random ops need only their seeds.
         can_replay = joint.backend == "eager" and _has_room_for_states(joint.graph)
         for node in joint.node_info.required_fw_nodes:
-            if not _is_random(node):
+            if not is_random(node):
                 continue
             state = _state_bytes(node)
             if state and (
@@ -74,12 +74,12 @@ def _is_seeded(target: object) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
 
 
-def _is_random(node: fx.Node) -> bool:
+def is_random(node: fx.Node) -> bool:
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         wraps_op = any(
             isinstance(a, torch._ops.OpOverload) and _is_seeded(a) for a in node.args
         )
-        return wraps_op or any(map(_is_random, wrapped_nodes(node)))
+        return wraps_op or any(map(is_random, wrapped_nodes(node)))
     # Attention is tagged as seeded even without dropout.
     return _is_seeded(node.target) and _arguments(node).get("dropout_p", 1) != 0
 

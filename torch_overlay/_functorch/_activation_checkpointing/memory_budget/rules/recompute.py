@@ -191,13 +191,12 @@ def _has_side_effects(node: fx.Node, may_rerun_collectives: bool) -> bool:
         return True
     if not isinstance(node.target, torch._ops.OpOverload):
         return False
-    if is_collective(node):
+    if is_collective(node.target):
         return not may_rerun_collectives
     return node.target._schema.is_mutable
 
 
-def is_collective(node: fx.Node) -> bool:
-    op = node.target
+def is_collective(op: object) -> bool:
     return isinstance(op, torch._ops.OpOverload) and (
         op.namespace.startswith(_COLLECTIVE_NAMESPACES)
         or any(

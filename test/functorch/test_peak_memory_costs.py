@@ -1,0 +1,159 @@
+# Owner(s): ["module: functorch"]
+import contextlib
+from unittest import mock
+
+from memory_budget_utils import failing_flop_formula
+from peak_memory_utils import peak_of, PeakTestCase
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.profiler import profile
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
+
+
+# Without the patch these are missing, and each test must then fail by itself.
+with contextlib.suppress(ImportError):
+    from torch._functorch._activation_checkpointing.memory_budget.costs import prices
+    from torch._functorch._activation_checkpointing.memory_budget.costs.call import Call
+    from torch._functorch._activation_checkpointing.memory_budget.costs.scratch import (
+        Scratch,
+        scratch_of,
+    )
+    from torch._functorch._activation_checkpointing.memory_budget.sizes import Sizes
+
+
+aten = torch.ops.aten
+
+
+@torch.library.custom_op("test_peak_memory_costs::wasteful", mutates_args=())
+def wasteful(x: torch.Tensor) -> torch.Tensor:
+    return x.repeat(16, 1)[: len(x)].clone()
+
+
+wasteful.register_fake(torch.empty_like)
+
+
+def attention_backward():
+    q = torch.randn(2, 2, 256, 16).bfloat16()
+    out, sums = aten._scaled_dot_product_flash_attention_for_cpu(q, q, q)
+    backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+    return backward, (out, q, q, q, out, sums, 0.0, False)
+
+
+KERNELS = {
+    "conv3d": lambda: (
+        aten.convolution.default,
+        (torch.randn(1, 4, 16, 16, 16), torch.randn(4, 4, 3, 3, 3), None)
+        + ([1] * 3, [1] * 3, [1] * 3, False, [0] * 3, 1),
+    ),
+    "bfloat16": lambda: (aten.mm.default, (torch.randn(128, 128).bfloat16(),) * 2),
+    "attention_backward": attention_backward,
+    "custom": lambda: (
+        torch.ops.test_peak_memory_costs.wasteful.default,
+        (torch.randn(64, 64),),
+    ),
+}
+
+
+def nodes_of(fn, *args):
+    graph = make_fx(fn, tracing_mode="fake")(*args).graph
+    return [node for node in graph.nodes if node.op == "call_function"]
+
+
+def price_of(fn, *args, estimator=None):
+    (price,) = prices.price_ops(nodes_of(fn, *args)[-1:], Sizes(), estimator).values()
+    return price
+
+
+@instantiate_parametrized_tests
+class TestScratch(PeakTestCase):
+    @parametrize("name", list(KERNELS))
+    def test_is_what_the_kernel_takes(self, name):
+        op, args = KERNELS[name]()
+        scratch, call = (
+            Scratch(may_measure=True),
+            Call.of(op, args, {}, op(*args), Sizes()),
+        )
+        self.assertEqual(scratch.usage(call, 0).highest, peak_of(lambda: op(*args)))
+        self.assertEqual(list(scratch.unmeasured), [])
+
+    def test_disturbs_neither_the_profiler_nor_the_generator(self):
+        (node,) = nodes_of(torch.rand_like, torch.randn(64))
+        state, scratch = torch.get_rng_state(), Scratch(may_measure=True)
+        with profile(profile_memory=True) as profiler:
+            self.assertEqual(scratch_of(node, Sizes(), scratch, 0).highest, 256)
+            torch.ones(1).cos()
+        self.assertEqual(torch.get_rng_state(), state)
+        self.assertIn("aten::cos", [event.name for event in profiler.events()])
+
+    def test_a_kernel_that_cannot_run_is_estimated(self):
+        huge = torch.ones(1).expand(1 << 22, 1 << 22)
+        for x in (huge, torch.ones(8)):
+            scratch = Scratch(may_measure=True)
+            (node,) = nodes_of(torch.sin, x)
+            with mock.patch("torch.full", side_effect=MemoryError) as allocate:
+                scratch_of(node, Sizes(), scratch, 0)
+            self.assertEqual(allocate.called, x is not huge)
+            self.assertEqual(list(scratch.unmeasured), [str(node.target)])
+
+    def test_the_inside_of_a_branch_counts(self):
+        def wide(x):
+            return x.repeat(16, 1).sum(0)
+
+        def branch(x):
+            return torch.cond(x.sum() > 0, lambda x: x.sum(0), wide, (x,))
+
+        x = torch.randn(64, 64)
+        (node,) = [n for n in nodes_of(branch, x) if n.name == "cond"]
+        usage = scratch_of(node, Sizes(), Scratch(may_measure=True), 0)
+        self.assertEqual(usage.highest, peak_of(lambda: wide(x)))
+
+
+class TestPrices(PeakTestCase):
+    def test_moving_memory_is_cheap_but_not_free(self):
+        small, large = (price_of(torch.sin, torch.randn(n)) for n in (100, 1000))
+        self.assertTrue(small.is_cheap)
+        self.assertGreater(small.cost, 0)
+        self.assertEqual(large.cost, 10 * small.cost)
+
+    def test_ops_without_a_formula_are_expensive(self):
+        x = torch.randn(32, 32)
+        matmul = price_of(torch.mm, x, x)
+        self.assertEqual((matmul.flops, matmul.is_cheap), (2 * 32**3, False))
+        others = [price_of(torch._int_mm, x.char(), x.char()), price_of(wasteful, x)]
+        with failing_flop_formula(aten.mm):
+            others.append(price_of(torch.mm, x, x))
+        for price in others:
+            self.assertFalse(price.is_cheap)
+            self.assertGreater(price.cost, matmul.flops)
+
+    def test_grouped_and_recurrent_flops(self):
+        x, weights = torch.empty(64, 16), torch.empty(4, 16, 8)
+        grouped = Call.of(
+            aten._grouped_mm.default, (x, weights), {}, torch.empty(64, 8), Sizes()
+        )
+        self.assertEqual(prices.flops(grouped), 2 * 64 * 16 * 8)
+        args = torch.empty(5, 3, 16), [torch.empty(32, 16), torch.empty(32, 8)]
+        recurrent = Call.of(aten._cudnn_rnn.default, args, {}, None, Sizes())
+        self.assertEqual(prices.flops(recurrent), 2 * 15 * 32 * 24)
+
+    def test_only_profile_reads_a_clock_and_it_times_every_op(self):
+        nodes = nodes_of(lambda x: (x @ x).sin().sin().sum(0), torch.randn(8, 8))
+        timer = mock.Mock(wraps=prices.measure_milliseconds)
+        with mock.patch.object(prices, "measure_milliseconds", timer):
+            prices.price_ops(nodes, Sizes(), None)
+            self.assertEqual(timer.call_count, 0)
+            timed = prices.price_ops(nodes, Sizes(), prices.profiler())
+        self.assertEqual(
+            [c.args[0].packet for c in timer.call_args_list],
+            [aten.mm, aten.sin, aten.sum],
+        )
+        self.assertTrue(all(price.cost > 0 for price in timed.values()))
+
+
+if __name__ == "__main__":
+    run_tests()

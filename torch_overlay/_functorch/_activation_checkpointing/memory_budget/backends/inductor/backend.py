@@ -1,0 +1,72 @@
+"""Inductor as a backend of the planner."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import TYPE_CHECKING
+
+from ... import mark
+from ...joint_graph import viewed_node
+from ...rules.changing_inputs import with_views
+from ..eager import Check, Eager, Kernels
+from .fusion import find_inlining, is_generated
+from .passes import Passes
+from .schedule import Code, Schedule
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from torch import fx
+
+    from ...joint_graph import JointGraph
+    from ...sizes import Formula
+    from ..eager import Split
+
+
+class Inductor(Eager):
+    def kernels(self, joint: JointGraph) -> Kernels:
+        nodes, is_forward = list(joint.graph.nodes), joint.node_info.is_required_fw
+        forward = find_inlining(filter(is_forward, nodes), self.sizes)
+        backward = find_inlining(itertools.filterfalse(is_forward, nodes), self.sizes)
+        generated = frozenset(filter(is_generated, nodes))
+        # What a library call in either pass reads is stored.
+        fused = frozenset(
+            node
+            for node in forward.inlined | backward.inlined
+            if all(
+                user in generated or viewed_node(user) is view
+                for view in with_views([node])
+                for user in view.users
+            )
+        )
+        return Kernels(generated, fused)
+
+    def check(self, split: Split, is_binding: bool, enough: float = math.inf) -> Check:
+        forward, backward = split()
+        passes = Passes(
+            forward, backward, self.num_fwd_outputs, self.sizes, self.scratch
+        )
+        schedule = Schedule(is_binding, self.sizes)
+        passes.generate_forward(schedule)
+        # The backward pass takes twice as long to generate.
+        if enough == math.inf or max(map(self.sizes.value, passes.replay())) <= enough:
+            passes.generate_backward(schedule, self.may_donate)
+        return Check(passes.replay(), passes)
+
+    def follow_plan(
+        self,
+        graph: fx.Graph,
+        check: Check | None,
+        is_binding: bool,
+        key: object,
+        verify: Callable[[list[Formula]], None],
+    ) -> None:
+        passes = None if check is None else check.evidence
+
+        def on_code(is_backward: bool, code: Code) -> None:
+            if isinstance(passes, Passes) and passes.replace(is_backward, code):
+                verify(passes.replay())
+
+        mark.write(graph, mark.SCHEDULE, Schedule(is_binding, self.sizes, key, on_code))

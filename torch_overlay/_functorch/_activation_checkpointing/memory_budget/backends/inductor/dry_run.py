@@ -1,0 +1,80 @@
+"""Watches code run on fake tensors, and records the bytes in use at every op."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, TYPE_CHECKING
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ...costs.call import Call
+from ...sizes import tensors_in
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ...costs.scratch import Scratch
+    from ...sizes import Formula, Sizes
+
+
+aten = torch.ops.aten
+
+_NO_KERNEL = (aten.empty_strided.default, aten.empty.memory_format)
+
+
+class Ledger(TorchDispatchMode):
+    """Counts a storage from the op that makes it until Python lets go of it.
+
+    answer gives the result of an op that depends on data, and otherwise None.
+    """
+
+    def __init__(
+        self, sizes: Sizes, scratch: Scratch, answer: Callable[..., Any]
+    ) -> None:
+        super().__init__()
+        self._sizes, self._scratch, self._answer = sizes, scratch, answer
+        self._seen: set[int] = set()
+        self._live: Formula = 0
+        self.moments: dict[Formula, None] = {0: None}
+
+    def count(self, values: Any, is_free: bool = False) -> Formula:
+        """Start to count the storages in values that are new. Return their bytes."""
+        total = 0
+        for tensor in tensors_in(values):
+            storage = tensor.untyped_storage()
+            if storage._cdata not in self._seen:
+                self._seen.add(storage._cdata)
+                size = 0 if is_free else self._sizes.formula(storage.nbytes())
+                weakref.finalize(
+                    storage, self._free, storage._cdata, size
+                ).atexit = False
+                total += size
+        self._live += total
+        return total
+
+    def _free(self, key: int, size: Formula) -> None:
+        self._seen.remove(key)
+        self._live -= size
+
+    def note(self, extra: Formula = 0) -> None:
+        self.moments[self._live + extra] = None
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = self._answer(op, args, kwargs)
+        if result is None:
+            result = op(*args, **kwargs)
+        if op.is_view or op.namespace == "prim":
+            return result
+        made = self.count(result)
+        if op in _NO_KERNEL or not tensors_in(result):
+            self.note()
+            return result
+        call = Call.of(op, args, kwargs, result, self._sizes)
+        usage = self._scratch.usage(call, self._sizes.value(made))
+        self.note(self._sizes.growing(usage.highest, (args, kwargs, result)))
+        return result

@@ -1,0 +1,173 @@
+"""What a compiled graph has promised about its memory, checked as it runs.
+
+A promise is stored with the graph in the compile cache, so that a hit says what the
+compile said. Each thing is said once.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, TYPE_CHECKING
+
+import torch
+
+from . import compiles
+from .sizes import format_bytes, Sizes, tensors_in
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from .sizes import Formula
+
+
+# Working out a peak takes about a millisecond, and lengths come in thousands at most.
+_SHAPES_REMEMBERED = 4096
+
+
+@dataclass(repr=False)
+class Promise:
+    # The setting as the user wrote it, and the graph's name.
+    setting: str
+    graph: str
+    limit: int
+    moments: list[Formula]
+    held: Formula
+    # The sizes planned for, and where each is among the arguments.
+    planned: dict[Any, int]
+    positions: dict[Any, int]
+    # Warnings that hold at any size, and the one for a peak over the limit.
+    remarks: list[str]
+    overrun: str | None
+    is_limited: bool = False
+    is_binding: bool = False
+    _told: set[str] = field(default_factory=set)
+    # For the latest call: the bytes left under the limit, and those saved.
+    _room: int = 0
+    _held: int = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {k: v for k, v in vars(self).items() if not k.startswith("_")}
+        return state | {"_told": set()}
+
+    def announce(self) -> None:
+        """Call when the graph is compiled, or found in the cache."""
+        if self.is_limited:
+            # To the user this is the same code at other sizes.
+            self._told.update(*(compile.told for compile in compiles.earlier()))
+        compiles.record(compiles.Compile(self.is_limited, self.is_binding, self._told))
+        for remark in self.remarks:
+            self.tell(remark.replace(self.graph, ""), remark)
+
+    def tell(self, cause: str, message: str) -> None:
+        if self.setting + cause not in self._told:
+            self._told.add(self.setting + cause)
+            warnings.warn(message, stacklevel=2)
+
+    def watch(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        self.announce()
+
+        def watched(*args: Any) -> Any:
+            self._room, self._held = self._at(
+                tuple(args[i] for i in self.positions.values())
+            )
+            if torch._dynamo.compiled_autograd.compiled_autograd_enabled:
+                self._may_exceed(
+                    "compiled autograd builds a backward graph of its own",
+                    "Turn it off for this graph",
+                )
+            hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+            if hooks is None or self._room < 0:
+                return forward(*args)
+            if isinstance(hooks[0], torch.fx.GraphModule):
+                self._hooks_take(self._held)
+                return forward(*args)
+            with torch.autograd.graph.saved_tensors_hooks(
+                *self._counting(*hooks, args)
+            ):
+                return forward(*args)
+
+        return watched
+
+    def before_backward(self) -> None:
+        keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
+        if keeps_graph and 0 <= self._room < self._held:
+            self._may_exceed(
+                f"retain_graph=True holds the {format_bytes(self._held)} that it saved "
+                f"throughout the backward pass",
+                "Do without it, or lower the budget by as much",
+            )
+
+    @functools.cached_property
+    def _at(self) -> Callable[[tuple[int, ...]], tuple[int, int]]:
+        """From sizes to the room under the limit and the bytes saved. Warns if over."""
+
+        @functools.lru_cache(maxsize=_SHAPES_REMEMBERED)
+        def at(values: tuple[int, ...]) -> tuple[int, int]:
+            sizes = Sizes(self.planned | dict(zip(self.positions, map(int, values))))
+            peak = max(map(sizes.value, self.moments))
+            if peak > self.limit:
+                same = sizes.values == self.planned and self.overrun
+                self.tell("overrun", same or self._too_large(values, peak))
+            return self.limit - peak, sizes.value(self.held)
+
+        return at
+
+    def _too_large(self, values: tuple[int, ...], peak: int) -> str:
+        return (
+            f"{self.setting} allows {format_bytes(self.limit)}, but with its varying "
+            f"sizes at {list(values)}, {self.graph} needs {format_bytes(peak)} ({peak} "
+            f"bytes) under the lowest plan found. Use smaller batches, or raise the "
+            f"budget. This is said only once."
+        )
+
+    def _counting(
+        self,
+        pack: Callable[..., Any],
+        unpack: Callable[..., Any],
+        args: tuple[Any, ...],
+    ) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """Wrap the user's hooks to see what they allocate that the plan does not."""
+        inputs, extra = {_memory(x) for x in tensors_in(args)}, 0
+
+        def take(size: int) -> None:
+            nonlocal extra
+            extra += size
+            self._hooks_take(extra)
+
+        def counting_pack(x: torch.Tensor) -> tuple[int, Any]:
+            packed = pack(x)
+            copies = [
+                y
+                for y in tensors_in(packed)
+                if y.device == x.device and _memory(y) != _memory(x)
+            ]
+            take(sum(y.numel() * y.element_size() for y in copies))
+            return _memory(x), packed
+
+        def counting_unpack(pair: tuple[int, Any]) -> Any:
+            x = unpack(pair[1])
+            if pair[0] in inputs and _memory(x) != pair[0]:
+                take(x.numel() * x.element_size())
+            return x
+
+        return counting_pack, counting_unpack
+
+    def _hooks_take(self, size: int) -> None:
+        if size > self._room:
+            self._may_exceed(
+                "saved-tensor hooks make copies of what it saves",
+                "Do without them, or lower the budget by the size of the copies",
+            )
+
+    def _may_exceed(self, why: str, remedy: str) -> None:
+        self.tell(
+            remedy, f"{self.setting} may be exceeded by {self.graph}: {why}. {remedy}."
+        )
+
+
+def _memory(x: torch.Tensor) -> int:
+    """Identifies a tensor's memory, whichever view of it this is."""
+    return int(x.untyped_storage()._cdata) if torch._C._has_storage(x) else id(x)

@@ -1,0 +1,1 @@
+"""Keeps a budget where sizes vary from call to call, or depend on data."""
