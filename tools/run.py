@@ -11,6 +11,7 @@ usage: python3 tools/run.py TASK [ARGUMENTS]
   bench-saved     check that Swin-T and T5-small stay within budget 0.05
   bench-peak      measure peak and step time against stock budgets and checkpointing
   bench-shapes    hold a peak budget over batches of varying length
+  bench-fusion    measure what the ban on distant fusions costs
   bench-partition time the partitioner on an unrolled RNN and an 80-layer model
 """
 
@@ -34,6 +35,7 @@ MODULES = {
     "bench-saved": "benchmarks.saved",
     "bench-peak": "benchmarks.peak",
     "bench-shapes": "benchmarks.shapes",
+    "bench-fusion": "benchmarks.fusion_ban",
     "bench-partition": "benchmarks.partition_time",
 }
 

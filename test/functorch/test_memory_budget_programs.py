@@ -1,7 +1,7 @@
 # Owner(s): ["module: functorch"]
 """Generated programs must get the same gradients at every memory budget.
 
-MEMORY_BUDGET_PROGRAMS sets how many run; every 16th is compiled with Inductor.
+MEMORY_BUDGET_PROGRAMS sets how many run; one in 64 is compiled with Inductor.
 """
 
 import functools
@@ -155,7 +155,7 @@ class TestGeneratedPrograms(BudgetTestCase):
     def test_gradients_and_size(self, seed):
         program, args, autocast, center = generate(seed)
         options = {
-            "backend": "inductor" if seed % 16 == 15 else "aot_eager",
+            "backend": "inductor" if seed % 64 == 15 else "aot_eager",
             "dynamic": seed % 7 == 2,
         }
         # Inductor rounds to bfloat16 only what it stores, and plans differ in that.

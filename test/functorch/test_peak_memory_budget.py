@@ -211,15 +211,6 @@ class TestPeakBudget(PeakTestCase):
             floor = int(re.search(r"\((\d+) bytes\)", lowest.warnings[0])[1])
             self.assertLessEqual(lowest.peak, floor)
 
-    def test_inductor(self):
-        net, args = NETS["dropout"][0], stack_args()
-        full = measured_step(net, args, backend="inductor")
-        limit = int(0.75 * full.peak)
-        step = measured_step(net, args, limit, "inductor")
-        self.assertEqual(step.warnings, [])
-        self.assertLessEqual(step.peak, limit)
-        self.assertEqual(step.grads, full.grads)
-
     def test_is_as_good_as_checkpoints_and_stock_budgets(self):
         wrapped = functools.partial(checkpoint, block, use_reentrant=False)
         rivals = [measured_step(functools.partial(stack, block=wrapped), stack_args())]

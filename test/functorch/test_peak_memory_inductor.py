@@ -161,7 +161,6 @@ class TestInductor(PeakTestCase):
     @parametrize(
         "make",
         [
-            chunked_loss,
             frozen_convolutions,
             volumes,
             autocast,
@@ -172,6 +171,9 @@ class TestInductor(PeakTestCase):
     )
     def test_the_quoted_peak_is_the_measured_one(self, make):
         self.check_lowest(*make())
+
+    def test_the_users_checkpointed_chunks_run_one_at_a_time(self):
+        self.assertLess(self.check_lowest(*chunked_loss()), 512 * 2048 * 4 / 2)
 
     @unittest.skipUnless(hasattr(inductor_config, "auto_chunker"), "new in 2.11")
     def test_auto_chunker(self):
@@ -190,6 +192,18 @@ class TestInductor(PeakTestCase):
             )
         self.assertLessEqual(lowest, Run(net, None, "inductor").peak(tokens))
 
+    def test_dropout_draws_the_same_under_a_plan(self):
+        def loss(a, b, x):
+            return b(F.dropout(a(x), 0.2)).square().mean()
+
+        net, x, runs = Net(loss, Block(), Block()), torch.randn(512, 32), []
+        for budget in (None, 0):
+            torch.manual_seed(0)
+            runs.append(Run(net, budget, "inductor"))
+            peak = runs[-1].peak(x)
+        self.assertLessEqual(peak, runs[1].quoted)
+        self.assertEqual(runs[1].gradients, runs[0].gradients)
+
     def test_a_budget_that_is_not_needed_changes_nothing(self):
         net, tokens = language_model(count=1, returns_logits=True)
         peak, code = run_and_get_code(Run(net, None, "inductor").peak, tokens)
@@ -199,9 +213,10 @@ class TestInductor(PeakTestCase):
         outline = passes.wrapper.outline
         self.assertEqual([*map(outline, same_code)], [*map(outline, code)])
 
-    def test_holds_where_the_simulation_is_too_low(self):
+    @inductor_config.patch(fx_graph_cache=True, fx_graph_remote_cache=False)
+    def test_holds_where_only_the_schedule_differs_from_a_cached_graph(self):
         net, x = frozen_convolutions()
-        limit = 0.9 * Run(net, None, "inductor").peak(x)
+        limit = 0.9 * Run(net, "1GB", "inductor").peak(x)
         run = Run(net, limit, "inductor")
         self.assertLessEqual(run.peak(x), limit)
         self.assertEqual(run.warnings, [])
@@ -213,7 +228,7 @@ class TestInductor(PeakTestCase):
             (table,) = Path(folder).glob("*.csv")
             rows = list(csv.DictReader(table.read_text().splitlines()))
         self.assertGreater(len(rows), 2)
-        for limit in (int(rows[k]["peak_bytes"]) for k in (0, -1)):
+        for limit in (int(rows[k]["peak_bytes"]) for k in (0, 1)):
             run = Run(net, limit, "inductor")
             self.assertTrue(limit / 1.05 <= run.peak(x) <= limit)
             self.assertEqual(run.warnings, [])
@@ -238,12 +253,6 @@ class TestInductor(PeakTestCase):
             run.peak(x)
         self.assertRegex(*run.warnings, "is an estimate.*KeyError: 'hook'")
 
-    def test_a_plan_is_in_the_key_of_inductors_cache(self):
-        net, *args = chunked_loss()
-        with inductor_config.patch(fx_graph_cache=True, fx_graph_remote_cache=False):
-            roomy, lowest = (Run(net, b, "inductor").peak(*args) for b in ("1GB", 0))
-        self.assertLess(lowest, roomy / 2)
-
 
 @instantiate_parametrized_tests
 class TestEachMechanismLowersThePeak(PeakTestCase):
@@ -255,7 +264,7 @@ class TestEachMechanismLowersThePeak(PeakTestCase):
     @parametrize(
         "method,make",
         [
-            ("forbids_fusion", chunked_loss),
+            ("forbids_fusion", long_sum),
             ("forbids_addmm", functools.partial(language_model, count=1, words=8192)),
             ("stores", long_sum),
             ("saves_as_it_is", frozen_convolutions),

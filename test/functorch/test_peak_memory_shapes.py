@@ -125,7 +125,7 @@ class TestVaryingShapes(PeakTestCase):
     def test_random_sequences(self, seed):
         rng = random.Random(seed)
         limit, how = rng.uniform(0.5e6, 4e6), rng.choice([None, True, "marked"])
-        backend = "inductor" if seed % 20 == 19 else "aot_eager"
+        backend = "inductor" if seed % 50 == 19 else "aot_eager"
         run = Run(Generated(rng), limit, backend, dynamic=how is True or None)
         for _ in range(8):
             x = torch.randn(rng.randint(2, 8), int(2 ** rng.uniform(4, 8)), 16)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import itertools
+import platform
 import time
 import types
 import warnings
@@ -146,6 +148,17 @@ def step_seconds(
     """Return the best of each. They take turns, so that drift affects all alike."""
     table = [[seconds(r.step, device) for r in results] for _ in range(rounds)]
     return [min(column) for column in zip(*table)]
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse memory, as an accelerator's allocator does.
+
+    Otherwise page faults take up to a third of a step, and vary from one to the next.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def _twin(function: Any) -> Any:

@@ -17,7 +17,7 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch._inductor.utils import fresh_cache
 
-from .memory import measure, Measurement, step_seconds
+from .memory import keep_freed_memory, measure, Measurement, step_seconds
 from .models import SMALL_MODELS
 from .plots import plot_peaks
 from .real_models import REAL_MODELS
@@ -88,8 +88,8 @@ def run_model(name: str, args: argparse.Namespace) -> list[Row]:
         ask(0, "lowest")
         for rival in rivals:
             is_first = rival is rivals[0]
-            # Any budget above the roomy one gets the same plan.
-            if rival["peak"] < full["peak"] or is_first:
+            # Any budget that is not needed gets the same plan.
+            if MARGIN * rival["peak"] < full["peak"] or is_first:
                 why = f"{rival['kind']} {rival['why']}"
                 rival["rival"] = ask(MARGIN * rival["peak"], why, cold=is_first)["why"]
             else:
@@ -163,6 +163,7 @@ def main() -> int:
     add("--out", type=Path, default=Path("results"))
     args = parser.parse_args()
     torch.set_num_threads(1)
+    keep_freed_memory()
     logging.disable(logging.WARNING)
     # Hugging Face's attention sets a variable and resets it, inside our checkpoints.
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True

@@ -92,7 +92,7 @@ class Sizes:
 
 
 def highest(moments: Iterable[Formula]) -> list[Formula]:
-    """Drop each formula that another is above whatever the sizes."""
+    """Drop each formula that some other is above, whatever the sizes."""
     kept: dict[Formula, dict[Any, Any]] = {}
     moments = list(dict.fromkeys(moments))
     numbers = [m for m in moments if isinstance(m, int) or m.is_number]
@@ -105,7 +105,17 @@ def highest(moments: Iterable[Formula]) -> list[Formula]:
                 m: other for m, other in kept.items() if not _is_above(terms, other)
             }
             kept[moment] = terms
-    return list(kept)
+    # Equal layers give evenly spaced moments, of which only the ends can be highest.
+    products = dict.fromkeys(product for terms in kept.values() for product in terms)
+    rows = {tuple(t.get(p, 0) for p in products): m for m, t in kept.items()}
+    return [
+        moment
+        for row, moment in rows.items()
+        if not any(
+            other != row and tuple(2 * a - b for a, b in zip(row, other)) in rows
+            for other in rows
+        )
+    ]
 
 
 def terms_of(formula: Formula) -> dict[Any, Fraction]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, TYPE_CHECKING
+from typing import ClassVar, NamedTuple, TYPE_CHECKING
 
 
 if TYPE_CHECKING:
@@ -43,6 +43,8 @@ class Eager:
     num_fwd_outputs: int
     # Whether the backward pass may overwrite what was saved.
     may_donate: bool
+    # The share of the budget that the first plan to be checked should take.
+    first_aim: ClassVar[float] = 1
 
     def kernels(self, joint: JointGraph) -> Kernels:
         return Kernels()

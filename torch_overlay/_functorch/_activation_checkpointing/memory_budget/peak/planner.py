@@ -31,10 +31,13 @@ log = logging.getLogger(__name__)
 # A check takes about a fifth of a cold compile, so they are rationed. The first
 # mostly fits, and the next knows by how much the simulation was off.
 _MAX_CHECKS = 3
-# The simulation has not been seen this far from a backend's own figure, so a plan
-# that it puts further over the budget is not worth a check.
+# The simulation is mostly within 5% of a backend's own figure. If it puts the default
+# plan further than this over the budget, that is not worth a check.
+_LIKELY_ERROR = 1.1
+# It has not been seen further than this below the backend's figure, bar the copies
+# that Inductor makes of a CNN's weights, which do not grow with the batch.
 _WORST_ERROR = 1.5
-# Nor is one worth it for less than this factor in the peak.
+# A check is not worth it for less than this factor in the peak.
 _WORTH_A_CHECK = 1.03
 # Rows of the trade-off where each takes a check: enough to see the curve's shape.
 _ROWS_CHECKED = 8
@@ -80,6 +83,7 @@ class Planner:
         inputs = sum(map(joint.size_of, joint.node_info.inputs))
         self._budget_range = sum(map(joint.size_of, self._default)) - inputs
         self._checked_default: Verdict | None = None
+        self._default_exceeds = -1
         self._verdicts: dict[Plan, Verdict] = {}
         # Why the backend could not check a plan, if it could not.
         self.check_failure: Exception | None = None
@@ -115,13 +119,14 @@ class Planner:
         needs_default = budget.is_share and budget.amount > 0
         return Limits(budget.in_bytes(self.default.peak if needs_default else 0), held)
 
-    def default_if_within(self, limit: int) -> Verdict | None:
-        """A budget that is not needed changes nothing."""
+    def default_if_within(self, limit: int, trust: float = 1) -> Verdict | None:
+        """A budget that is not needed changes nothing. trust scales the simulation."""
         if self._options.memory_budget != 1:
             return None
         verdict, plan = self._checked_default, self.model.plan_of(self._default)
-        if verdict is None and plan.held <= limit and plan.peak <= _WORST_ERROR * limit:
-            verdict = self._check_default(enough=limit)
+        is_near = plan.held <= limit and trust * plan.peak <= _LIKELY_ERROR * limit
+        if verdict is None and is_near and limit > self._default_exceeds:
+            verdict, self._default_exceeds = self._check_default(enough=limit), limit
         if verdict is None or verdict.peak > limit:
             return None
         self._checked_default = verdict
@@ -138,7 +143,8 @@ class Planner:
         return self.decide_among_others(limits)
 
     def decide_among_others(self, limits: Limits) -> Decision:
-        stock, allowed = self.model.plan_of(self._stock), limits.peak
+        stock = self.model.plan_of(self._stock)
+        allowed = int(limits.peak * self.model.backend.first_aim)
         best: Decision | None = None
         for attempt in range(_MAX_CHECKS):
             choice = choose(self.frontier, limits._replace(peak=allowed), stock)
@@ -146,12 +152,15 @@ class Planner:
                 break
             verdict = self.verdict(choice.plan)
             error, excess = verdict.peak - choice.plan.peak, verdict.peak - limits.peak
+            trust = verdict.peak / max(choice.plan.peak, 1)
+            if trust < 1 and (default := self.default_if_within(limits.peak, trust)):
+                return Decision(default, fits=True)
             if excess <= 0:
                 meets_held = choice.plan == stock or choice.plan.held <= limits.held
                 best = Decision(verdict, True, meets_held)
-                if attempt or error >= 0 or verdict.peak * _WORTH_A_CHECK > limits.peak:
+                if attempt or trust * _WORTH_A_CHECK > 1:
                     break
-                allowed = limits.peak - error
+                allowed -= error
             elif best or not choice.fits:
                 break
             else:

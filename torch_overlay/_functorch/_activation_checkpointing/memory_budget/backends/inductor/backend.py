@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 
 
 class Inductor(Eager):
+    # A plan that misses by a hair costs a second check, and 2% costs little time.
+    first_aim = 0.98
+
     def kernels(self, joint: JointGraph) -> Kernels:
         nodes, is_forward = list(joint.graph.nodes), joint.node_info.is_required_fw
         forward = find_inlining(filter(is_forward, nodes), self.sizes)
