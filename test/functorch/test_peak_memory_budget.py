@@ -309,6 +309,19 @@ class TestPeakBudget(PeakTestCase):
         self.assertRegex(message, "budget=0.5 may be exceeded.*KeyError: 'why'")
         self.assertEqual(step.grads, train_step(stack, stack_args(2)).grads)
 
+    @torch._inductor.config.patch(fx_graph_cache=True, fx_graph_remote_cache=False)
+    def test_a_cache_hit_repeats_a_failure_to_plan(self):
+        def warnings_and_hits():
+            counters.clear()
+            run = Run(torch.dot, "1kB", "inductor", enable_autograd_cache=True)
+            run.peak(torch.ones(4, requires_grad=True), torch.ones(4))
+            return len(run.warnings), counters["aot_autograd"]["autograd_cache_hit"]
+
+        with fresh_cache():
+            with mock.patch.object(planner.Planner, "decide", side_effect=KeyError):
+                self.assertEqual(warnings_and_hits(), (1, 0))
+            self.assertEqual(warnings_and_hits(), (1, 1))
+
     def test_dynamic_shapes_and_graph_breaks(self):
         def net(x, weights):
             first = stack(x, weights[:3])

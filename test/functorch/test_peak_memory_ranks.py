@@ -74,6 +74,36 @@ def train(rank, folder, backend):
 @instantiate_parametrized_tests
 @unittest.skipUnless(dist.is_available() and dist.is_gloo_available(), "needs gloo")
 class TestRanks(PeakTestCase):
+    def test_a_region_with_a_collective_and_dropout_keeps_its_gradients(self):
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+        self.addCleanup(dist.destroy_process_group)
+        ops, group = torch.ops._c10d_functional, dist.group.WORLD.group_name
+
+        def region(x, weight, scale):
+            scale = ops.wait_tensor(ops.all_reduce(scale, "sum", group))
+            h, _ = (x @ (weight * scale)).tanh().sort(1)
+            return torch.dropout(h, 0.3, True).sin() * scale
+
+        def net(x, weight, scale):
+            for k in range(3):
+                x = checkpoint(region, x, weight, scale + k, use_reentrant=False).cos()
+            return x.sum()
+
+        args = (
+            torch.randn(512, 32),
+            torch.randn(32, 32, requires_grad=True),
+            torch.rand(32),
+        )
+        runs = []
+        for budget in (None, 0, "1GB"):
+            torch.manual_seed(0)
+            runs.append(Run(net, budget))
+            runs[-1].peak(*args)
+            self.assertEqual(runs[-1].gradients, runs[0].gradients)
+            self.assertNotIn("may be exceeded", str(runs[-1].warnings))
+
     @parametrize("backend", ["aot_eager", "inductor"])
     def test_uneven_batches(self, backend):
         loopback = "lo0" if sys.platform == "darwin" else "lo"

@@ -52,8 +52,7 @@ class Commitment(NamedTuple):
             message = messages.differs(
                 promise.setting, promise.graph, promise.limit, peak
             )
-            promise.remarks.append(message)
-            promise.tell("differs", message)
+            promise.add_remark(message)
 
 
 def commit(

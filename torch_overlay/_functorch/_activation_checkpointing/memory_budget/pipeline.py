@@ -25,6 +25,7 @@ from .options import Options, parse_peak_budget, Partitioner
 from .peak.model import GraphModel
 from .peak.planner import Planner
 from .peak.splitting import Splitter
+from .promise import Promise
 from .report import messages, table, text
 from .rules.collective_order import fix_collectives_in_place
 from .rules.recompute import RecomputeRules
@@ -32,7 +33,7 @@ from .shapes.bounds import find_shapes
 
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
 
     from torch import fx
 
@@ -61,10 +62,15 @@ def plan_memory(
         rules = joint.analysis(RecomputeRules, False)
         stock = partitioner.choose(joint.graph, joint.node_info, memory_budget)
 
-    failure = "There is no report on this graph"
-    if budget is not None:
-        failure = f"{budget.text} may be exceeded: this graph could not be planned"
-    with _may_fail(failure):
+    if budget is None:
+        may_fail = _may_fail("There is no report on this graph")
+    else:
+        # Until there is a plan, the promise is only to say so, on a cache hit too.
+        excuse = Promise(budget.text, text.graph_name())
+        mark.write(joint.graph, mark.PROMISE, excuse)
+        failure = f"{budget.text} may be exceeded: {excuse.graph} could not be planned"
+        may_fail = _may_fail(failure, excuse.add_remark)
+    with may_fail:
         # 3. Model the graph as its backend will run it, at the sizes to plan for.
         fill_in_values(joint.graph)
         shapes = find_shapes(joint.graph)
@@ -179,7 +185,9 @@ def _estimator(options: Options, partitioner: Partitioner) -> prices.Estimator |
 
 
 @contextlib.contextmanager
-def _may_fail(consequence: str) -> Iterator[None]:
+def _may_fail(
+    consequence: str, say: Callable[[str], None] = warnings.warn
+) -> Iterator[None]:
     """A failure to plan or to report must not cost the user a right result."""
     try:
         yield
@@ -187,4 +195,4 @@ def _may_fail(consequence: str) -> Iterator[None]:
         raise
     except Exception as error:
         log.debug("%s", consequence, exc_info=True)
-        warnings.warn(f"{consequence} ({type(error).__name__}: {error}).", stacklevel=3)
+        say(f"{consequence} ({type(error).__name__}: {error}).")

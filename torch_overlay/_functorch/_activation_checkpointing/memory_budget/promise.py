@@ -32,15 +32,15 @@ class Promise:
     # The setting as the user wrote it, and the graph's name.
     setting: str
     graph: str
-    limit: int
-    moments: list[Formula]
-    held: Formula
+    limit: int = 0
+    moments: list[Formula] = field(default_factory=lambda: [0])
+    held: Formula = 0
     # The sizes planned for, and where each is among the arguments.
-    planned: dict[Any, int]
-    positions: dict[Any, int]
+    planned: dict[Any, int] = field(default_factory=dict)
+    positions: dict[Any, int] = field(default_factory=dict)
     # Warnings that hold at any size, and the one for a peak over the limit.
-    remarks: list[str]
-    overrun: str | None
+    remarks: list[str] = field(default_factory=list)
+    overrun: str | None = None
     is_limited: bool = False
     is_binding: bool = False
     _told: set[str] = field(default_factory=set)
@@ -60,6 +60,10 @@ class Promise:
         compiles.record(compiles.Compile(self.is_limited, self.is_binding, self._told))
         for remark in self.remarks:
             self.tell(remark.replace(self.graph, ""), remark)
+
+    def add_remark(self, remark: str) -> None:
+        self.remarks.append(remark)
+        self.tell(remark.replace(self.graph, ""), remark)
 
     def tell(self, cause: str, message: str) -> None:
         if self.setting + cause not in self._told:

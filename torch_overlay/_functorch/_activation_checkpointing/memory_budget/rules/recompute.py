@@ -197,12 +197,14 @@ def _has_side_effects(node: fx.Node, may_rerun_collectives: bool) -> bool:
 
 
 def is_collective(op: object) -> bool:
-    return isinstance(op, torch._ops.OpOverload) and (
-        op.namespace.startswith(_COLLECTIVE_NAMESPACES)
-        or any(
-            arg.name in _GROUP_ARGUMENTS or "ProcessGroup" in str(arg.type)
-            for arg in op._schema.arguments
-        )
+    return isinstance(op, torch._ops.OpOverload) and _takes_a_group(op)
+
+
+@functools.cache
+def _takes_a_group(op: torch._ops.OpOverload) -> bool:
+    return op.namespace.startswith(_COLLECTIVE_NAMESPACES) or any(
+        arg.name in _GROUP_ARGUMENTS or "ProcessGroup" in str(arg.type)
+        for arg in op._schema.arguments
     )
 
 

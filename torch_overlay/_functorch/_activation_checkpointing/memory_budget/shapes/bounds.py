@@ -75,7 +75,9 @@ def find_shapes(graph: fx.Graph) -> Shapes:
         if ranges.get(symbol, _NO_BOUND) < _NO_BOUND:
             bounds[symbol] = sympy.Integer(ranges[symbol])
         elif symbol in traced:
-            values[symbol] = int(traced[symbol])
+            # A jagged tensor's ragged size is a symbol too, but has no number.
+            if sympy.sympify(traced[symbol]).is_Integer:
+                values[symbol] = int(traced[symbol])
         else:
             known = Sizes(values, bounds)
             found = [*_upper_bounds(symbol, node, shape_env, known)]

@@ -128,8 +128,10 @@ class Schedule:
     def stores(self, node: fx.Node) -> bool:
         """Inlining a result can hold more memory than storing it: see fusion.py."""
         if node.graph not in self._stored:
+            # Set first, so that a failure is not repeated for every node.
+            names = self._stored[node.graph] = set()
             stored = find_inlining(node.graph.nodes, self.sizes).better_stored
-            self._stored[node.graph] = {n.name for n in stored}
+            names.update(n.name for n in stored)
         return node.name in self._stored[node.graph]
 
     @_if_binding
