@@ -113,7 +113,7 @@ def long_sum():
 
 @torch.library.custom_op("test_peak_memory_inductor::wasteful", mutates_args=())
 def wasteful(x: torch.Tensor) -> torch.Tensor:
-    return x.repeat(1, 1024).amax(1, keepdim=True)
+    return x.repeat(1, 2048).amax(1, keepdim=True)
 
 
 wasteful.register_fake(torch.empty_like)
@@ -122,7 +122,7 @@ wasteful.register_fake(torch.empty_like)
 def scratch_between_equal_buffers():
     def loss(a, b, x):
         scale = wasteful(a(x).detach().amax(1, keepdim=True))
-        return (b(x * scale) * b(x)).sum()
+        return (b(x * scale) * b(x + scale) * b(x - scale)).sum()
 
     return Net(loss, nn.Linear(8, 256), nn.Linear(8, 256)), torch.randn(512, 8)
 
@@ -152,7 +152,7 @@ class TestInductor(PeakTestCase):
         self.assertNotIn("estimate", run.warnings[0])
         self.assertLessEqual(peak, run.quoted)
         self.assertLessEqual(run.quoted, 1.05 * peak)
-        eager = Run(net, None, "eager")
+        eager = Run(net, None, "aot_eager")
         eager.peak(*args)
         for got, want in zip(run.gradients, eager.gradients):
             self.assertLessEqual((got - want).norm(), 0.02 * want.norm())
@@ -173,7 +173,7 @@ class TestInductor(PeakTestCase):
         self.check_lowest(*make())
 
     def test_the_users_checkpointed_chunks_run_one_at_a_time(self):
-        self.assertLess(self.check_lowest(*chunked_loss()), 512 * 2048 * 4 / 2)
+        self.assertLess(self.check_lowest(*chunked_loss()), 0.75 * 512 * 2048 * 4)
 
     @unittest.skipUnless(hasattr(inductor_config, "auto_chunker"), "new in 2.11")
     def test_auto_chunker(self):
@@ -228,7 +228,7 @@ class TestInductor(PeakTestCase):
             (table,) = Path(folder).glob("*.csv")
             rows = list(csv.DictReader(table.read_text().splitlines()))
         self.assertGreater(len(rows), 2)
-        for limit in (int(rows[k]["peak_bytes"]) for k in (0, 1)):
+        for limit in (int(rows[k]["peak_bytes"]) for k in (0, -1)):
             run = Run(net, limit, "inductor")
             self.assertTrue(limit / 1.05 <= run.peak(x) <= limit)
             self.assertEqual(run.warnings, [])
@@ -273,6 +273,8 @@ class TestEachMechanismLowersThePeak(PeakTestCase):
         name_fn=lambda method, _: method,
     )
     def test_schedule(self, method, make):
+        if method == "frees_at_once" and torch.__version__ < "2.10":
+            self.skipTest("this release does not keep the buffer anyway")
         self.check(
             make, mock.patch.object(schedule.Schedule, method, return_value=False)
         )

@@ -17,7 +17,7 @@ import torch
 from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..joint_graph import is_checkpointed, tangents_of
+from ..joint_graph import is_checkpointed, results_of, tangents_of
 from .random_ops import is_random
 from .recompute import is_collective
 
@@ -57,7 +57,8 @@ def fix_collectives_in_place(joint: JointGraph) -> bool:
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     for node in nodes:
         if is_checkpointed(node) and not repeated.isdisjoint(node.all_input_nodes):
-            node.meta.pop("recompute")
+            for part in (node, *results_of(node)):
+                part.meta.pop("recompute", None)
 
     # No plan may move one of the backward pass's collectives into the forward pass.
     later = OrderedSet(twins.values())

@@ -118,5 +118,10 @@ def _is_elementwise(node: fx.Node) -> bool:
             torch.Tag.pointwise in op.tags
             or op.overloadpacket in _ELEMENTWISE
             or op.name().startswith("prims::inductor_rand")
+            # A one-hot tensor, as in a loss's gradient, becomes a comparison.
+            or (
+                op is aten.scatter.value
+                and node.all_input_nodes[0].target is aten.full.default
+            )
         )
     )

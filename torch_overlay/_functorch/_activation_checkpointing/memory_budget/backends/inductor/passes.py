@@ -74,10 +74,10 @@ class Passes:
         if may_donate:
             tangents = tangents_of(backward.graph)
             donated = collect_fw_donated_buffer_idxs(
-                _values(_inputs(forward)),
-                _values(_outputs(forward)[:count]),
-                _values(_outputs(backward)),
-                _values([None if n in tangents else n for n in _inputs(backward)]),
+                _tensors(_inputs(forward)),
+                _tensors(_outputs(forward)[:count]),
+                _tensors(_outputs(backward)),
+                _tensors([None if n in tangents else n for n in _inputs(backward)]),
             )
         visible = [
             i for i, n in enumerate(_outputs(backward)) if isinstance(n, fx.Node)
@@ -204,3 +204,7 @@ def _names(nodes: list[Any]) -> list[str | None]:
 
 def _values(nodes: list[Any]) -> list[Any]:
     return [n.meta.get("val") if isinstance(n, fx.Node) else None for n in nodes]
+
+
+def _tensors(nodes: list[Any]) -> list[Any]:
+    return [x if isinstance(x, torch.Tensor) else None for x in _values(nodes)]
