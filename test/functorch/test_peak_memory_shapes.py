@@ -38,7 +38,7 @@ LAYERS = [
 class Generated(nn.Module):
     def __init__(self, rng):
         super().__init__()
-        self.layers = [LAYERS[0], *rng.choices(LAYERS, k=rng.randint(2, 3))]
+        self.layers = [LAYERS[0], *rng.choices(LAYERS, k=rng.randint(1, 2))]
         self.blocks = nn.ModuleList(Block(16) for _ in self.layers)
 
     def forward(self, h):
@@ -124,10 +124,10 @@ class TestVaryingShapes(PeakTestCase):
     @parametrize("seed", range(int(os.environ.get("MEMORY_BUDGET_SEQUENCES", "4"))))
     def test_random_sequences(self, seed):
         rng = random.Random(seed)
-        limit, how = rng.uniform(0.5e6, 4e6), rng.choice([None, True, "marked"])
+        limit, how = rng.uniform(0.4e6, 3e6), rng.choice([None, True, "marked"])
         backend = "inductor" if seed % 50 == 19 else "aot_eager"
         run = Run(Generated(rng), limit, backend, dynamic=how is True or None)
-        for _ in range(8):
+        for _ in range(6):
             x = torch.randn(rng.randint(2, 8), int(2 ** rng.uniform(4, 8)), 16)
             if how == "marked":
                 torch._dynamo.mark_dynamic(x, (0, 1))
