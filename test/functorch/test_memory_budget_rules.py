@@ -196,7 +196,8 @@ class TestRecomputeRules(BudgetTestCase):
         args = (torch.randn(64, 128, requires_grad=True),)
         step = train_step(net, args, budget, solver)
         self.assertEqual(count(step, "topk"), 0)
-        self.assertEqual(step.grads, train_step(net, args, backend=None).grads)
+        eager = train_step(lambda x: region(x).sum(), args, backend=None)
+        self.assertEqual(step.grads, eager.grads)
 
     @parametrize("budget,solver", PLANS)
     def test_any_op_on_a_process_group_is_a_collective(self, budget, solver):

@@ -22,15 +22,18 @@ from torch.testing._internal.common_utils import (
 )
 
 
+def convolution(block, h):
+    weight = block[1].weight.view(16, 16, 4)
+    return F.conv1d(h.mT.contiguous(), weight, padding=2).mT[:, 1:].contiguous()
+
+
 BACKENDS = ["aot_eager", "inductor"]
 LAYERS = [
     lambda block, h: block(h),
     lambda block, h: F.dropout(block(h), 0.2),
     lambda block, h: (block(h) @ h.mT).softmax(-1) @ h,
     lambda block, h: F.scaled_dot_product_attention(*[block(h)[:, None]] * 3)[:, 0],
-    lambda block, h: F.conv1d(h.mT, block[1].weight.view(16, 16, 4), padding=2).mT[
-        :, 1:
-    ],
+    convolution,
     lambda block, h: h * block(h.mean(1, keepdim=True)).sigmoid(),
 ]
 
@@ -131,7 +134,8 @@ class TestVaryingShapes(PeakTestCase):
             x = torch.randn(rng.randint(2, 8), int(2 ** rng.uniform(4, 8)), 16)
             if how == "marked":
                 torch._dynamo.mark_dynamic(x, (0, 1))
-            self.assertTrue(run.peak(x) <= limit or run.warnings, x.shape)
+            peak = run.peak(x)
+            self.assertTrue(peak <= limit or run.warnings, (x.shape, peak, limit))
         self.assertNotIn("may be exceeded", str(run.warnings))
         self.assertLessEqual(len(run.warnings), 1)
         if backend == "aot_eager":

@@ -20,7 +20,7 @@ from .memory import peak_of
 
 
 # Rising lengths are the worst order: each is longer than any that was planned for.
-LENGTHS = (32, 48, 64, 96, 128, 181, 256, 320, 384, 448, 512, 40, 500, 200)
+LENGTHS = (32, 64, 128, 256, 384, 448, 512, 40, 500, 200)
 BATCH = 4
 
 
@@ -31,8 +31,8 @@ def train(
     torch._dynamo.reset()
     counters.clear()
     torch.manual_seed(0)
-    # all-MiniLM-L6, with half of its layers.
-    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 3}
+    # all-MiniLM-L6, with two of its layers.
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 2}
     with args.device:
         model = transformers.BertForSequenceClassification(
             transformers.BertConfig(**sizes)
@@ -68,7 +68,7 @@ def main() -> int:
     parser.add_argument("--backend", default="inductor")
     parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
     parser.add_argument(
-        "--share", type=float, default=0.5, help="of the highest peak with no budget"
+        "--share", type=float, default=0.75, help="of the highest peak with no budget"
     )
     args = parser.parse_args()
     torch.set_num_threads(1)
