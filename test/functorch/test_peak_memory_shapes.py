@@ -30,7 +30,7 @@ def convolution(block, h):
 BACKENDS = ["aot_eager", "inductor"]
 LAYERS = [
     lambda block, h: block(h),
-    lambda block, h: F.dropout(block(h), 0.2),
+    lambda block, h: h + block[3](F.dropout(block[1](h), 0.2)),
     lambda block, h: (block(h) @ h.mT).softmax(-1) @ h,
     lambda block, h: F.scaled_dot_product_attention(*[block(h)[:, None]] * 3)[:, 0],
     convolution,
