@@ -135,13 +135,13 @@ def _commit_to_step(
             least_held = allowance._replace(calls=MANY_CALLS, peak=0)
             member, decision = _start_cautiously(family, least_held)
     planner, verdict, whole = member.planner, decision.verdict, family.whole
-    cost = verdict.plan.cost + member.overhead
+    check, cost = verdict.check, verdict.plan.cost + member.overhead
     menu = Menu(
         sheets=[way.sheet for way in family.ways()] if allowance.calls else [],
         default=Sheet(whole.model.scalable, [whole.default_plan.saved]),
         chosen=Sheet(planner.model.scalable, [verdict.plan.saved], member.overhead),
         work=sum(price.cost for price in whole.model.prices.values()),
-        checked=verdict.check and Offer(*verdict.check.figures[:3], cost),  # type: ignore[call-arg]
+        checked=check and Offer(check.forward, check.backward, check.held, cost),
         spares_gradients=family.spares_gradients,
     )
     promise = Promise(

@@ -37,7 +37,9 @@ class Check(NamedTuple):
     # The backend's own record of what it checked.
     evidence: object
     # At the sizes planned for: the peak of each pass, and the bytes held between them.
-    figures: tuple[int, ...] = (0, 0, 0)
+    forward: int = 0
+    backward: int = 0
+    held: int = 0
 
 
 @dataclass

@@ -150,7 +150,7 @@ class Planner:
         if verdict is None or verdict.peak > limit:
             return None
         self._checked_default = verdict
-        is_too_much = verdict.check and verdict.check.figures[2] > limits.held
+        is_too_much = verdict.check and verdict.check.held > limits.held
         return None if is_too_much else verdict
 
     def default_floor(self) -> list[Formula]:

@@ -110,7 +110,7 @@ class Passes:
         extra = self._caller.forward_extra if self._caller else 0
         moments = highest([*(moment + extra for moment in forward), *backward])
         figures = (max(map(self._sizes.value, m)) for m in (forward, backward, held))
-        return Check(moments, self, (*figures,))
+        return Check(moments, self, *figures)
 
     def _replay(self, side: bool) -> tuple[list[Formula], list[Formula], Formula]:
         """Return the moments of each pass, and the bytes held between them."""
