@@ -75,7 +75,6 @@ class TestSolver(SolverTestCase):
         "memory,runtime,capacity,saved",
         [
             subtest(([2] * 5, [7] * 5, 6, [0, 1, 2]), "identical_items"),
-            subtest(([0.10001, 0.1], [7, 7], 0.1, [0]), "identical_once_rounded"),
             subtest(([1, 1], [0, 4], 9, [1]), "zero_runtime"),
             subtest(([1, 0, 1], [-3, -1, 4], 9, [2]), "negative_runtime"),
             subtest(([0, 1], [2, 9], 0, [0]), "weightless"),

@@ -67,6 +67,9 @@ class TestAccelerations(SolverTestCase):
                     result = solve(*problem, scale=1)
                 self.assertEqual(result, expected)
 
+    def test_items_that_round_alike_are_merged_and_the_first_is_saved(self):
+        self.assertEqual(solve([0.10001, 0.1], [7, 7], 0.1)[1], [0])
+
     def test_memory_does_not_grow_with_the_items(self):
         def buffer_bytes(n):
             # Even weights cannot fill an odd capacity, and the odd item never helps.
