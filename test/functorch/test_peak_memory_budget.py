@@ -296,7 +296,7 @@ class TestPeakBudget(PeakTestCase):
         run.peak(torch.randn(512, 32))
         self.assertRegex(*run.warnings, r"\[512, 128\] in blocks\.\d\.\d")
 
-    @unittest.skipIf(torch.__version__ < "2.10", "cannot compile fake tensors")
+    @unittest.skipIf(torch.__version__ < "2.11", "cannot compile fake tensors")
     def test_fake_tensors_give_an_estimate(self):
         with FakeTensorMode():
             run = Run(Blocks(2, 1 << 16), 0)

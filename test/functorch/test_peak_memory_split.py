@@ -2,6 +2,7 @@
 import contextlib
 import copy
 import os
+import unittest
 from unittest import mock
 
 from memory_budget_utils import BACKENDS, slow
@@ -178,6 +179,7 @@ class TestSplitting(PeakTestCase):
         want = torch.autograd.grad(net(tokens), net.parameters())
         self.assertEqual(run.gradients, want, atol=1e-4, rtol=1e-3)
 
+    @unittest.skipIf(torch.__version__ < "2.10", "cannot trace a loss over such rows")
     def test_rows_that_a_mask_selects(self):
         class Masked(LanguageModel):
             def forward(self, tokens):

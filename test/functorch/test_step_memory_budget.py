@@ -99,7 +99,7 @@ class Training:
 class TestStepBudget(PeakTestCase):
     def setUp(self):
         super().setUp()
-        self.addCleanup(lambda: torch.compiler.set_memory_budget(None))
+        self.addCleanup(torch.compiler.set_memory_budget, None)
 
     def assertUsesTheBudget(self, run, rows=ROWS):
         self.assertFalse(run.warnings)
@@ -128,7 +128,10 @@ class TestStepBudget(PeakTestCase):
         report = torch.compiler.memory_report()
         self.assertTrue(report.is_final)
         self.assertEqual(report.predicted_peak, report.measured_peak, atol=0, rtol=0.03)
-        self.assertGreaterEqual(report.optimizer_state, 2 * report.gradients)
+        # A model of another test may be alive too.
+        size = sum(parameter.nbytes for parameter in net.parameters())
+        self.assertGreaterEqual(report.gradients, size)
+        self.assertGreaterEqual(report.optimizer_state, 2 * size)
         self.assertEqual(
             sum(g.calls for g in report.graphs), 6 if graphs == "blocks" else 1
         )
