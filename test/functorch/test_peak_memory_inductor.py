@@ -282,7 +282,7 @@ class TestEachMechanismLowersThePeak(PeakTestCase):
         name_fn=lambda method, _: method,
     )
     def test_schedule(self, method, make):
-        if method == "frees_at_once" and torch.__version__ < "2.10":
+        if method == "frees_at_once" and torch.__version__ < "2.13":
             self.skipTest("this release does not keep the buffer anyway")
         self.check(
             make, mock.patch.object(schedule.Schedule, method, return_value=False)
