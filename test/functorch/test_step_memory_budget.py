@@ -99,6 +99,11 @@ class Training:
 class TestStepBudget(PeakTestCase):
     def setUp(self):
         super().setUp()
+        # Hide what other tests left behind, which a census would count and walk.
+        torch._dynamo.reset()
+        gc.collect()
+        gc.freeze()
+        self.addCleanup(gc.unfreeze)
         self.addCleanup(torch.compiler.set_memory_budget, None)
 
     def assertUsesTheBudget(self, run, rows=ROWS):
@@ -128,9 +133,8 @@ class TestStepBudget(PeakTestCase):
         report = torch.compiler.memory_report()
         self.assertTrue(report.is_final)
         self.assertEqual(report.predicted_peak, report.measured_peak, atol=0, rtol=0.03)
-        # A model of another test may be alive too.
         size = sum(parameter.nbytes for parameter in net.parameters())
-        self.assertGreaterEqual(report.gradients, size)
+        self.assertEqual(report.gradients, size)
         self.assertGreaterEqual(report.optimizer_state, 2 * size)
         self.assertEqual(
             sum(g.calls for g in report.graphs), 6 if graphs == "blocks" else 1
