@@ -1,9 +1,12 @@
-"""Sets up .venv with a patched torch, then runs one task in it.
+"""Sets up an environment with a patched torch, then runs one task in it.
+
+The CUDA tasks use .venv-cuda, and the null GPU if there is no card. Others use .venv.
 
 usage: python3 tools/run.py TASK [ARGUMENTS]
 
-  demo            run out of memory, then train with only a budget set
+  demo            run out of memory, then train with only a budget set; also --cuda
   test            run the tests, and with --slow all of them; the rest goes to pytest
+  test-cuda       run the CUDA tests
   lint            run ruff, also on the lines that the patches add, and mypy
   wheels          fetch the oldest and newest torch for the tests to patch
   releases        apply, test and revert on every supported release
@@ -12,6 +15,7 @@ usage: python3 tools/run.py TASK [ARGUMENTS]
   bench-saved     check that Swin-T and T5-small stay within budget 0.05
   bench-peak      measure peak and step time against stock budgets and checkpointing
   bench-runs      train unedited scripts under TORCH_MEMORY_BUDGET and a hard limit
+  bench-cuda      the same for real architectures on a CUDA card
   bench-split     compare splitting by rows with an expert's chunked loss
   bench-finetune  compare the loss curves of distilgpt2 with and without a budget
   bench-shapes    hold a peak budget over batches of varying length
@@ -29,8 +33,6 @@ from pathlib import Path
 
 
 ROOT = Path(__file__).resolve().parents[1]
-VENV = ROOT / ".venv"
-PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 MODULES = {
     "demo": "demo",
     "wheels": "wheels",
@@ -40,6 +42,7 @@ MODULES = {
     "bench-saved": "benchmarks.saved",
     "bench-peak": "benchmarks.peak",
     "bench-runs": "benchmarks.runs",
+    "bench-cuda": "benchmarks.cuda",
     "bench-split": "benchmarks.split",
     "bench-finetune": "benchmarks.finetune",
     "bench-shapes": "benchmarks.shapes",
@@ -48,49 +51,76 @@ MODULES = {
 }
 
 
-def python(*arguments: str | Path, folder: Path = ROOT) -> None:
-    environment = os.environ | {
-        "PYTHONPATH": str(ROOT / "tools"),
-        # The profiler, which measures memory, would announce each start and stop.
-        "KINETO_LOG_LEVEL": "6",
-    }
-    command = [PYTHON, *arguments]
-    if code := subprocess.run(command, cwd=folder, env=environment).returncode:
-        sys.exit(code)
+class Environment:
+    def __init__(self, is_cuda: bool) -> None:
+        suffix = "-cuda" * is_cuda
+        self.folder = ROOT / f".venv{suffix}"
+        self.requirements = f"requirements{suffix}.txt"
+        # What goes between the interpreter and a task's arguments.
+        self.launcher = ["-m", "null_gpu", "--unless-there-is-a-card", "--count=2"]
+        self.launcher = [*self.launcher, self.interpreter] * is_cuda
 
+    @property
+    def interpreter(self) -> str:
+        return str(
+            self.folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+        )
 
-def set_up() -> None:
-    sources = [*sorted(ROOT.glob("requirements*.txt")), ROOT / "pyproject.toml"]
-    wanted = b"".join(file.read_bytes() for file in sources)
-    stamp = VENV / "installed-from"
-    if not stamp.is_file() or stamp.read_bytes() != wanted:
-        print(f"Installing into {VENV}; the first time takes some minutes.", flush=True)
-        venv.create(VENV, with_pip=True)
-        python("-m", "pip", "install", "--quiet", "-r", "requirements.txt", "-e", ".")
-        stamp.write_bytes(wanted)
-    python("-m", "torch_knapsack", "apply")
+    def python(self, *arguments: str, folder: Path = ROOT) -> None:
+        variables = os.environ | {
+            "PYTHONPATH": str(ROOT / "tools"),
+            # The profiler, which measures memory, would announce each start and stop.
+            "KINETO_LOG_LEVEL": "6",
+        }
+        command = [self.interpreter, *arguments]
+        if code := subprocess.run(command, cwd=folder, env=variables).returncode:
+            sys.exit(code)
+
+    def set_up(self) -> None:
+        sources = [*sorted(ROOT.glob("requirements*.txt")), ROOT / "pyproject.toml"]
+        wanted = b"".join(file.read_bytes() for file in sources)
+        stamp = self.folder / "installed-from"
+        if not stamp.is_file() or stamp.read_bytes() != wanted:
+            print(
+                f"Installing into {self.folder}; that takes some minutes.", flush=True
+            )
+            venv.create(self.folder, with_pip=True)
+            self.python(
+                "-m", "pip", "install", "-q", "-r", self.requirements, "-e", "."
+            )
+            stamp.write_bytes(wanted)
+        self.python("-m", "torch_knapsack", "apply")
 
 
 def main() -> None:
     task, *arguments = sys.argv[1:] or [""]
-    if task not in (*MODULES, "test", "lint"):
+    if task not in (*MODULES, "test", "test-cuda", "lint"):
         print(__doc__)
         sys.exit(0 if task in ("-h", "--help") else 2)
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit("torch-knapsack needs Python 3.10 or later.")
-    set_up()
+    module = MODULES.get(task, "")
+    if task == "demo" and "--cuda" in arguments:
+        arguments.remove("--cuda")
+        module = "demo_cuda"
+    environment = Environment(is_cuda=task.endswith("cuda") or module == "demo_cuda")
+    environment.set_up()
+    python, launcher = environment.python, environment.launcher
     if task in ("test", "releases") and "--slow" in arguments:
         arguments.remove("--slow")
         os.environ["PYTORCH_TEST_WITH_SLOW"] = "1"
     if task == "test":
         python("-m", "pytest", "-q", "-n", "auto", "--maxprocesses=8", *arguments)
+    elif task == "test-cuda":
+        options = "-q", "-n", "2", "--show-capture=stderr", "-o", "testpaths=test/cuda"
+        python(*launcher, "-m", "pytest", *options, *arguments)
     elif task == "lint":
         python("-m", "ruff", "check")
         python("-m", "ruff", "format", "--check")
         python("-m", "lint_patches")
         python("-m", "typecheck")
     else:
-        python("-m", MODULES[task], *arguments, folder=Path.cwd())
+        python(*launcher, "-m", module, *arguments, folder=Path.cwd())
 
 
 if __name__ == "__main__":

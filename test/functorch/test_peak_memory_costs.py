@@ -100,6 +100,22 @@ class TestScratch(PeakTestCase):
             self.assertEqual(allocate.called, x is not huge)
             self.assertEqual(list(scratch.unmeasured), [str(node.target)])
 
+    def test_a_kernel_runs_only_on_arguments_known_to_be_valid(self):
+        x, index = torch.randn(8, 8), torch.arange(8)
+        for fn, args, is_run in [
+            (lambda x, index: x.index_select(0, index), (x, index), True),
+            (
+                lambda x, index: torch.searchsorted(x[0], x, sorter=index),
+                (x, index),
+                False,
+            ),
+            (wasteful, (x,), True),
+            (wasteful, (x.long(),), False),
+        ]:
+            scratch = Scratch(may_measure=True)
+            scratch_of(nodes_of(fn, *args)[-1], Sizes(), scratch, 0)
+            self.assertEqual(not scratch.unmeasured, is_run)
+
     def test_the_inside_of_a_branch_counts(self):
         def wide(x):
             return x.repeat(16, 1).sum(0)

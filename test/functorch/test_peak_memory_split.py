@@ -201,6 +201,24 @@ class TestSplitting(PeakTestCase):
             self.assertEqual(run.gradients, want, atol=1e-2, rtol=1e-4)
         self.assertEqual(run.warnings, [])
 
+    @parametrize("rows", [slow(1024), 1021])
+    def test_a_matmul_that_inductor_has_padded(self, rows):
+        """Inductor pads only on a GPU, so it is told that this is one."""
+        from torch._inductor.fx_passes import pad_mm
+
+        tokens = torch.randint(2047, (rows,))
+        run = split_run(LanguageModel(0, 2047), 0.5 * LOGITS, "inductor")
+        with (
+            mock.patch.object(pad_mm, "check_device", return_value=True),
+            mock.patch.object(pad_mm, "has_triton", return_value=True),
+            torch._inductor.config.patch(force_shape_pad=True),
+            mock.patch.object(loop, "_body", wraps=loop._body) as body,
+        ):
+            self.assertLessEqual(run.peak(tokens), 0.5 * LOGITS)
+        self.assertEqual(run.warnings, [])
+        self.assertIn("constant_pad_nd", body.call_args.args[0])
+        self.assertRightGradients(run, tokens)
+
     def test_is_only_for_a_peak_budget_that_needs_it(self):
         net, tokens = LanguageModel(), torch.randint(2048, (1024,))
         for make in (

@@ -36,9 +36,7 @@ with contextlib.suppress(ImportError):
     )
 
 
-DEVICE = torch.empty(
-    0, device=torch.accelerator.current_accelerator(check_available=True)
-).device
+DEVICE = torch.device("cpu")
 ROWS = 4096
 # Six blocks take about 36 MB with no budget, and 11 MB with checkpoints.
 BUDGET = 22_000_000
@@ -52,8 +50,6 @@ def by_block(net, backend="aot_eager"):
 
 def in_use():
     gc.collect()
-    if DEVICE.type != "cpu":
-        return torch.accelerator.memory_allocated()
     return take_census(DEVICE)[0].total
 
 
@@ -87,12 +83,7 @@ class Training:
 
     def peak(self, rows=ROWS):
         """Measure one more step, as a user would."""
-        start = in_use()
-        if DEVICE.type == "cpu":
-            return start + peak_of(lambda: self.step(rows))
-        torch.accelerator.reset_peak_memory_stats()
-        self.step(rows)
-        return torch.accelerator.max_memory_allocated()
+        return in_use() + peak_of(lambda: self.step(rows))
 
 
 @instantiate_parametrized_tests
@@ -181,6 +172,27 @@ class TestStepBudget(PeakTestCase):
         run.steps(3)
         self.assertUsesTheBudget(run)
 
+    def test_a_batch_that_outgrows_the_first_plan_fits_at_once(self):
+        net = torch.compile(LanguageModel(), backend="aot_eager", dynamic=True)
+        run = Training(net, make=lambda rows: torch.randint(2048, (rows,)))
+        run.step(96)
+        run.steps(2)
+        self.assertEqual(run.warnings, [])
+        self.assertLessEqual(torch.compiler.memory_report().measured_peak, run.budget)
+
+    def test_logits_that_the_script_drops_are_counted_once(self):
+        class Net(LanguageModel):
+            def forward(self, tokens):
+                return compiled(self, tokens)[0]
+
+        compiled = torch.compile(LanguageModel.forward)
+        net = Net(0, returns_logits=True)
+        run = Training(net, 46_000_000, lambda rows: torch.randint(2048, (rows,)))
+        run.steps()
+        report = torch.compiler.memory_report()
+        self.assertEqual(run.warnings, [])
+        self.assertEqual(report.predicted_peak, report.measured_peak, atol=0, rtol=0.03)
+
     def test_a_second_optimizer_is_allowed_for(self):
         run = Training(by_block(Blocks(6)))
         run.steps()
@@ -239,8 +251,8 @@ class TestStepBudget(PeakTestCase):
     def test_a_prediction_that_was_too_low_is_mended(self):
         share_out = governor.share_out
 
-        def too_much(timeline, census, setting, budget, penalty):
-            return share_out(timeline, census, setting, budget + 4_000_000, penalty)
+        def too_much(timeline, census, setting, budget, *rest):
+            return share_out(timeline, census, setting, budget + 4_000_000, *rest)
 
         run = Training(by_block(Blocks(6)))
         with mock.patch.object(governor, "share_out", too_much):

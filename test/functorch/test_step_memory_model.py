@@ -2,7 +2,6 @@
 import contextlib
 import itertools
 import random
-from unittest import mock
 
 from peak_memory_utils import PeakTestCase
 
@@ -26,14 +25,11 @@ with contextlib.suppress(ImportError):
         take_census,
     )
     from torch._functorch._activation_checkpointing.memory_budget.step.meters import (
-        AcceleratorMeter,
         meter_for,
     )
 
 
-DEVICE = torch.empty(
-    0, device=torch.accelerator.current_accelerator(check_available=True)
-).device
+DEVICE = torch.device("cpu")
 MB = 1 << 20
 
 
@@ -56,8 +52,19 @@ class TestAllocation(PeakTestCase):
             chain([("block", k) for k in range(12)], 30), {"block": demand}
         )
         allocation.fill(105)
-        self.assertTrue(allocation.choices["block"] == Choice(demand.others[0], 5))
+        self.assertTrue(
+            allocation.choices["block"] == Choice(demand.others[0], range(5, 12))
+        )
         self.assertEqual(allocation.peak, 100)
+
+    def test_a_plan_that_only_peaks_higher_goes_to_the_first_calls(self):
+        demand = Demand(Offer(10, 12, 5, 9), [Offer(10, 30, 5, 4)], [1] * 12)
+        allocation = Allocation(
+            chain([("block", k) for k in range(12)], 10), {"block": demand}
+        )
+        allocation.fill(75)
+        self.assertEqual(allocation.choices["block"].depths, range(7))
+        self.assertLessEqual(allocation.peak, 75)
 
     def test_the_most_time_for_a_byte_comes_first(self):
         demands = {
@@ -93,7 +100,7 @@ class TestAllocation(PeakTestCase):
             allocation.fill(limit)
             for graph, room in allocation.rooms(limit).items():
                 allocation.take(
-                    graph, Choice(Offer(*room, 0), allocation.choices[graph].depth)
+                    graph, Choice(Offer(*room, 0), allocation.choices[graph].depths)
                 )
             self.assertLessEqual(allocation.peak, limit)
 
@@ -114,33 +121,6 @@ class TestMeasuring(PeakTestCase):
         self.assertEqual(
             [(r.level - start, r.high - start) for r in meter.read()],
             [(kept.nbytes, 6 * MB), (-2 * MB, MB)],
-        )
-
-    def test_an_accelerators_peak_is_exact_only_as_a_record(self):
-        names = [
-            f"allocated_bytes.all.{name}" for name in ("current", "allocated", "peak")
-        ]
-        counts = [
-            (5, 5, 5),
-            (5, 5, 5),
-            (7, 30, 20),
-            (8, 33, 20),
-            (8, 90, 20),
-            (6, 95, 9),
-        ]
-        with mock.patch.object(
-            torch.accelerator,
-            "memory_stats",
-            side_effect=[dict(zip(names, c)) for c in counts],
-        ):
-            meter = AcceleratorMeter(DEVICE)
-            meter.start(0, {})
-            for _ in range(4):
-                meter.mark()
-        # The last follows a reset by the user.
-        self.assertEqual(
-            [*map(tuple, meter.read())],
-            [(7, 20, True), (8, 10, False), (8, 20, False), (6, 13, False)],
         )
 
     def test_a_census_counts_each_storage_once(self):

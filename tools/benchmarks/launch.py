@@ -105,9 +105,8 @@ def main() -> None:
     if limit and tensor_bytes.is_loaded():
         tensor_bytes.cap(limit)
     elif limit and job.device == "cuda":
-        # The cap is on reserved memory, of which the allocator wastes some.
         total = torch.cuda.get_device_properties().total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.15 * limit / total, 1.0))
+        torch.cuda.set_per_process_memory_fraction(min(limit / total, 1.0))
     clock = time.perf_counter()
 
     def after_step(*args: Any) -> None:

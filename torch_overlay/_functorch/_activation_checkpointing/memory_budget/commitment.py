@@ -10,7 +10,7 @@ import torch
 
 from ..._aot_autograd import descriptors
 from . import compiles
-from .options import MANY_CALLS
+from .joint_graph import Caller
 from .peak.menu import Menu, Offer, Sheet
 from .peak.planner import Decision, Verdict
 from .promise import Promise
@@ -130,10 +130,11 @@ def _commit_to_step(
         member, decision = _start_cautiously(family, allowance)
     else:
         member, decision = family.decide(family.whole.limits(budget), allowance.widths)
-        if not decision.meets_held:
+        if not decision.meets_held or not decision.fits:
             # Other graphs count on it, and the lowest peak may hold a great deal.
-            least_held = allowance._replace(calls=MANY_CALLS, peak=0)
-            member, decision = _start_cautiously(family, least_held)
+            peak, calls = allowance.first
+            first = allowance._replace(peak=peak, calls=calls)
+            member, decision = _start_cautiously(family, first)
     planner, verdict, whole = member.planner, decision.verdict, family.whole
     check, cost = verdict.check, verdict.plan.cost + member.overhead
     menu = Menu(
@@ -143,6 +144,7 @@ def _commit_to_step(
         work=sum(price.cost for price in whole.model.prices.values()),
         checked=check and Offer(check.forward, check.backward, check.held, cost),
         spares_gradients=family.spares_gradients,
+        is_estimate=bool(whole.model.backend.scratch.unmeasured),
     )
     promise = Promise(
         setting=budget.text,
@@ -158,19 +160,26 @@ def _commit_to_step(
 
 
 def _start_cautiously(family: Family, allowance: Allowance) -> tuple[Member, Decision]:
-    """A check would change nothing, since there is no lower plan to turn to."""
-    sizes, lowest = family.whole.model.sizes, []
+    """A check would change nothing, since there is no lower plan to turn to.
+
+    The script may keep the outputs through the backward pass or let go of them, which
+    moves the peak. The lowest plan is the one that is lowest over both.
+    """
+    sizes, candidates = family.whole.model.sizes, []
+    others = allowance.calls - 1 + _DOUBT
     for way in family.ways():
-        sim = way.sheet.scalable.at(sizes)
-        plans = [sim.run(saved).plan for saved in way.sheet.plans]
-        others = allowance.calls - 1 + _DOUBT
-        heights = [plan.peak + others * plan.held for plan in plans]
-        height, plan = min(zip(heights, plans), key=lambda x: (x[0], x[1].cost))
-        lowest.append((height, way, plan))
-    enough = max(allowance.peak, min(height for height, _, _ in lowest))
-    _, way, plan = min(
-        (entry for entry in lowest if entry[0] <= enough),
-        key=lambda entry: entry[1].sheet.overhead,
+        scalable = way.sheet.scalable
+        keeps = scalable.at(sizes)
+        lets_go = scalable.at(sizes, Caller(tuple(range(len(scalable.outputs)))))
+        for saved in way.sheet.plans:
+            plan = keeps.run(saved).plan
+            height = plan.peak + others * plan.held
+            mean = height - (plan.peak - lets_go.run(saved).plan.peak) / 2
+            candidates.append((mean, height, way, plan))
+    lowest = min(mean for mean, *_ in candidates)
+    _, _, way, plan = min(
+        (c for c in candidates if c[0] == lowest or c[1] <= allowance.peak),
+        key=lambda c: (c[2].sheet.overhead, c[0], c[3].cost),
     )
     member = family.member(way)
     plan = member.planner.model.simulation.run(plan.saved).plan

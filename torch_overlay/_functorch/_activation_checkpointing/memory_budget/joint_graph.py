@@ -37,6 +37,9 @@ class Caller(NamedTuple):
     released: tuple[int, ...] = ()
     # How much more of its own memory it holds in the forward pass than in the backward.
     forward_extra: int = 0
+    # Those of released that the first plan saves. They were in memory in every
+    # measurement between the passes, so no plan is charged for holding them.
+    measured: tuple[int, ...] = ()
 
 
 class JointGraph:

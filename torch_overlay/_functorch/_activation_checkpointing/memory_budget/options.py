@@ -58,6 +58,8 @@ class Allowance(NamedTuple):
     calls: int = 0
     # Otherwise, the widths of region that the plan in mind splits.
     widths: int = 0
+    # And the peak and calls that gave the first plan, which is known to fit.
+    first: tuple[int, int] = (0, MANY_CALLS)
 
 
 class Options(NamedTuple):

@@ -57,6 +57,9 @@ class Call(NamedTuple):
                 return describe(x.meta.get("val", ...))
             if isinstance(x, (tuple, list)):
                 return tuple(map(describe, x))
+            if isinstance(x, dict):
+                # The arguments and results of a user's Triton kernel, by name.
+                return describe([*x.values()])
             if isinstance(x, torch.Tensor) and x.layout == torch.strided:
                 shape, strides = (
                     tuple(map(sizes.value, s)) for s in (x.shape, x.stride())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from typing import TYPE_CHECKING
 
 import torch
@@ -28,6 +29,10 @@ def flops(call: Call) -> int:
     op, registry = call.packet, flop_counter.flop_registry
     if op is aten._scaled_dot_product_flash_attention_for_cpu and op not in registry:
         op = aten._scaled_dot_product_flash_attention
+    if getattr(op, "__name__", "") == "flex_attention":
+        # The mask is data, so it is taken to hide nothing.
+        query, key, value = (x.shape for x in call.inputs[:3])
+        return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
     if op in registry:
         try:
             with _disable_current_modes():

@@ -14,14 +14,15 @@ from typing import Any, NamedTuple, TYPE_CHECKING, TypeVar
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..rules.recompute import is_collective
-from .call import leaves
+from ..device import allocator
+from ..device.peaks import has_statistics, PeakFollower
+from .safe_arguments import made_up_arguments, may_run
 
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from .call import Call, Operand
+    from .call import Call
 
 
 log = logging.getLogger(__name__)
@@ -56,43 +57,31 @@ def measure_milliseconds(call: Call) -> float | None:
 
 
 def _try(call: Call, observe: Callable[[Callable[[], Any]], _T]) -> _T | None:
-    if not _may_run(call):
+    if not may_run(call) or not _fits(call):
         return None
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(_disable_current_modes())
             stack.enter_context(torch.no_grad())
             stack.enter_context(torch._C._DisableAutocast())
-            if torch.Tag.nondeterministic_seeded in call.op.tags:
+            if call.device.type != "cpu":
+                stack.enter_context(torch.accelerator.device_index(call.device.index))
+            # A custom op may draw random numbers without saying so.
+            if torch.Tag.nondeterministic_seeded in call.op.tags or not call.is_builtin:
                 stack.enter_context(_fork_rng(call.device))
-            args, kwargs = call.arguments(_made_up)
+            args, kwargs = made_up_arguments(call)
             return observe(lambda: call.op(*args, **kwargs))
     except Exception:
         log.debug("Could not run %s", call, exc_info=True)
         return None
 
 
-def _may_run(call: Call) -> bool:
-    op, operands = call.op, call.inputs + call.results
-    if not isinstance(op, torch._ops.OpOverload) or is_collective(op):
-        return False
-    if any(x is ... for x in leaves((call.args, call.kwargs))):
-        return False
-    if not operands or any(x.device.type == "meta" for x in operands):
-        return False
-    # An empty operand may stand for a workspace whose real size is not known.
-    if "assert" in op.name() or not all(x.numel for x in call.inputs):
-        return False
-    # A custom op may draw from a generator of its own, or talk to other ranks.
-    if not call.is_builtin and (
-        torch.Tag.nondeterministic_seeded in op.tags
-        or op._schema.is_mutable
-        or not call.results
-        or (torch.distributed.is_available() and torch.distributed.is_initialized())
-    ):
-        return False
-    # An accelerator raises when it is full, but the CPU's process would be killed.
-    return 2 * sum(x.nbytes for x in operands if x.device.type == "cpu") < _host_bytes()
+def _fits(call: Call) -> bool:
+    """Allow as much again as the operands and results, for the scratch memory."""
+    size = 2 * sum(x.nbytes for x in call.inputs + call.results)
+    if call.device.type == "cpu":
+        return size < _host_bytes()
+    return has_statistics(call.device) and size < allocator.available(call.device, size)
 
 
 @functools.cache
@@ -101,13 +90,6 @@ def _host_bytes() -> float:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError, OSError):
         return math.inf
-
-
-def _made_up(x: Operand) -> torch.Tensor:
-    """Index 0 is always in range, 0.5 in every domain, and True selects the most."""
-    value = 0.5 if x.dtype.is_floating_point else x.dtype == torch.bool
-    flat = torch.full((x.span,), value, dtype=x.dtype, device=x.device)
-    return flat.as_strided(x.shape, x.strides)
 
 
 def _fork_rng(device: torch.device) -> contextlib.AbstractContextManager[None]:
@@ -148,17 +130,11 @@ def _cpu_usage(run: Callable[[], Any]) -> Usage:
 
 
 def _accelerator_usage(device: torch.device, run: Callable[[], Any]) -> Usage:
-    """Add up all that it allocates, since the peak statistics are the user's."""
-
-    def count(name: str) -> int:
-        return int(
-            torch.accelerator.memory_stats(device)[f"allocated_bytes.all.{name}"]
-        )
-
     # The first call also tries out algorithms and sets up handles.
     run()
-    allocated, current = count("allocated"), count("current")
+    follower = PeakFollower(device)
+    before, _ = follower.take()
     result = run()
-    usage = Usage(count("allocated") - allocated, count("current") - current)
+    after, peak = follower.take()
     del result
-    return usage
+    return Usage(peak.allocated - before.allocated, after.allocated - before.allocated)

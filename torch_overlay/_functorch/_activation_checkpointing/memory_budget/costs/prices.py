@@ -58,7 +58,9 @@ def price_ops(
         if declared := node.meta.get("price"):
             return Price(*declared)
         call = calls[node] = Call.of_node(node, sizes)
-        if inner := [*filter(does_work, wrapped_nodes(node, recurse=False))]:
+        # The subgraphs of flex attention are only what it does to one score.
+        inner = [*filter(does_work, wrapped_nodes(node, recurse=False))]
+        if inner and not flops(call):
             costs, counts, _ = zip(*map(price, inner))
             return Price(sum(costs), sum(counts), is_cheap=False)
         if call not in known:

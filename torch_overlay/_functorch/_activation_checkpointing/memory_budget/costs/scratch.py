@@ -12,7 +12,7 @@ from ..joint_graph import does_work, subgraphs_of, viewed_node
 from ..sizes import tensors_in
 from .call import Call
 from .kernels import measure_usage, Usage
-from .scratch_formulas import estimate_scratch
+from .scratch_formulas import estimate_scratch, has_exact_formula
 
 
 if TYPE_CHECKING:
@@ -26,12 +26,14 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 
 _MATMULS_WITH_OUT = (aten.mm.out, aten.addmm.out, aten.bmm.out, aten.baddbmm.out)
+# A graph is compiled again in the middle of a step, with little room to measure.
+_measured_on_accelerators: dict[Call, Usage] = {}
 
 
 class Scratch:
     """Runs each distinct kernel once. Where tensors are fake, it runs none.
 
-    room is the most that a kernel's operands and results may take for that.
+    room is the most that measuring a kernel may take.
     """
 
     def __init__(self, may_measure: bool, room: float = math.inf) -> None:
@@ -55,13 +57,27 @@ class Scratch:
             call = call._replace(op=call.packet.default, kwargs=kwargs)
             result_bytes = call.result.nbytes
         if call not in self._known:
-            fits = sum(x.nbytes for x in call.inputs + call.results) <= self._room
-            usage = measure_usage(call) if self.may_measure and fits else None
-            if usage is None:
-                self.unmeasured.add(str(call.op))
-                usage = Usage(result_bytes + estimate_scratch(call), result_bytes)
-            self._known[call] = usage
+            self._known[call] = self._measured(call) or Usage(
+                result_bytes + estimate_scratch(call), result_bytes
+            )
         return Usage(*(max(n - result_bytes, 0) for n in self._known[call]))
+
+    def _measured(self, call: Call) -> Usage | None:
+        if has_exact_formula(call):
+            return None
+        size = sum(x.nbytes for x in call.inputs + call.results)
+        usage = None
+        if self.may_measure and call.device.type == "cpu":
+            usage = measure_usage(call) if size <= self._room else None
+        elif self.may_measure:
+            usage = _measured_on_accelerators.get(call)
+            # Running out is an error here, so there must be room for the scratch too.
+            if usage is None and 2 * size <= self._room:
+                if usage := measure_usage(call):
+                    _measured_on_accelerators[call] = usage
+        if usage is None:
+            self.unmeasured.add(str(call.op))
+        return usage
 
 
 def scratch_of(node: fx.Node, sizes: Sizes, scratch: Scratch, made: int) -> Usage:

@@ -36,15 +36,47 @@ _NEED_CONTIGUOUS = (
 )
 
 
-def estimate_scratch(call: Call) -> int:
-    """Estimate how far an eager CPU kernel's allocations rise above its results.
+def has_exact_formula(call: Call) -> bool:
+    """cuBLAS has one workspace for all calls, so a matmul need not be run."""
+    return call.device.type == "cuda" and call.packet in _MATMULS
 
-    The terms follow allocator traces on one thread. Other devices' workspaces are
-    not known.
-    """
-    inputs, results = call.inputs, call.results
-    if not inputs or not results or call.device.type != "cpu" or not call.is_builtin:
+
+def estimate_scratch(call: Call) -> int:
+    """Estimate how far an eager kernel's allocations rise above its results."""
+    if not call.inputs or not call.results or not call.is_builtin:
         return 0
+    return _on_cpu(call) if call.device.type == "cpu" else _on_accelerator(call)
+
+
+def _on_accelerator(call: Call) -> int:
+    """The workspace of a convolution is not known."""
+    inputs = call.inputs
+    if call.packet in _MATMULS:
+        return sum(x.nbytes for x in inputs[-2:] if not _suits_blas(x))
+    name = call.op.name()
+    if "attention" in name and "backward" in name:
+        # The output and its gradient may be copied, and the query's gradient is summed
+        # in float32. Grouped keys and values get a gradient for each head of the query.
+        query, key = inputs[1:3]
+        return 4 * query.numel + (4 if key.numel < query.numel else 2) * query.nbytes
+    if call.packet in _NEED_CONTIGUOUS:
+        return sum(x.nbytes for x in inputs if not _is_contiguous(x))
+    return 0
+
+
+def _suits_blas(x: Operand) -> bool:
+    """Whether its matrices are dense along one axis, and do not overlap themselves."""
+    (rows, columns), (down, across) = x.shape[-2:], x.strides[-2:]
+    return (
+        1 in (rows, columns)
+        or (across == 1 and down >= columns)
+        or (down == 1 and across >= rows)
+    )
+
+
+def _on_cpu(call: Call) -> int:
+    """The terms follow allocator traces on one thread."""
+    inputs, results = call.inputs, call.results
     op, first = call.packet, inputs[0]
     scratch = 0
     if op in _NEED_CONTIGUOUS:

@@ -62,6 +62,8 @@ class Menu(NamedTuple):
     checked: Offer | None
     # Whether some sheet takes a returned tensor to have no gradient.
     spares_gradients: bool
+    # Whether the scratch memory of some kernel could not be measured.
+    is_estimate: bool
 
 
 def thin_out(frontier: list[Plan]) -> list[Buffers]:

@@ -31,8 +31,9 @@ class Scalable:
         sim = self._evaluated(sizes.value)
         if caller is not None:
             kept = [b for k, b in enumerate(self.outputs) if k not in caller.released]
+            sim.released = sim.outputs.difference(kept)
+            kept += [self.outputs[k] for k in caller.measured]
             sim.kept_anyway = sim.outputs.intersection(kept)
-            sim.released = sim.outputs - sim.kept_anyway
             sim.forward_extra = caller.forward_extra
         return sim
 

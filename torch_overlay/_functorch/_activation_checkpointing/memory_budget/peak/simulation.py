@@ -87,8 +87,8 @@ class Simulation:
     # computed from. Each comes with those operands, and with what saving it costs.
     fused: dict[int, tuple[int, ...]] = field(default_factory=dict)
     store_costs: dict[int, float] = field(default_factory=dict)
-    # Outputs that the caller lets go of before the backward pass, and those that it is
-    # known to keep, so that they do not count as held.
+    # Outputs that the caller lets go of before the backward pass, and those that it
+    # accounts for between the passes, so that they do not count as held.
     released: Buffers = frozenset()
     kept_anyway: Buffers = frozenset()
     # Added to the forward pass, to say that it has less room than the backward.

@@ -67,6 +67,9 @@ def keep_random_draws(
     for node in replayed:
         if not is_checkpointed(node):
             node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
+            # On CUDA a checkpoint's ops get generators of their own. That would change
+            # this op's draws, and those of every op after it.
+            node.meta["keeps_default_generator"] = True
     return bool(replayed)
 
 

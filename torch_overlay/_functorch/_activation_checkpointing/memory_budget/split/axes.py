@@ -174,6 +174,12 @@ def reduced_axes(node: fx.Node) -> list[int]:
     return [dim % max(rank, 1) for dim in dims]
 
 
+def padding_of(node: fx.Node, axis: int) -> list[Any]:
+    """Return what a constant_pad_nd adds before and after axis."""
+    start = 2 * (len(shape_of(node)) - 1 - axis)
+    return [*argument(node, "pad")[start : start + 2]] or [0, 0]
+
+
 def _is_plain(node: fx.Node) -> bool:
     op = node.target
     values = [n.meta.get("val") for n in (node, *node.all_input_nodes)]
@@ -224,6 +230,8 @@ def _operand_axes(node: fx.Node, axes: Axes) -> dict[fx.Node, Axes] | None:
         return {x: moved} if list(moved) == sorted(moved) else None
     if op is operator.getitem:
         return {x: axes}
+    if op is aten.constant_pad_nd:
+        return None if any(any(padding_of(node, a)) for a in axes) else {x: axes}
     if op in _ALONG:
         is_alike = all(
             len(other) == len(shape) and all(other[a] == shape[a] for a in axes)

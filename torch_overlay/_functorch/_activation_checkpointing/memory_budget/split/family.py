@@ -263,6 +263,8 @@ class Family:
 
     def _block(self, loop: Loop, block_bytes: int) -> int:
         region = loop.region
-        half = -(-self._sizes.evaluate(region.count) // (2 * ALIGNMENT))
-        units = min(-(-block_bytes // (region.row_bytes * ALIGNMENT)), half)
+        count = -(-self._sizes.evaluate(region.count) // ALIGNMENT)
+        units = max(-(-block_bytes // (region.row_bytes * ALIGNMENT)), 1)
+        # The loop makes its blocks about equal.
+        units = -(-count // max(-(-count // units), 2))
         return max(units * ALIGNMENT, _LEAST_ROWS)

@@ -14,7 +14,7 @@ from torch.utils._ordered_set import OrderedSet
 
 from ..joint_graph import tangents_of
 from ..sizes import tensors_in
-from .axes import packet_of, RESHAPES, TOTALS
+from .axes import argument, packet_of, RESHAPES, TOTALS
 
 
 if TYPE_CHECKING:
@@ -108,6 +108,8 @@ def _is_linear(node: fx.Node, chain: Container[fx.Node]) -> bool:
         return len(varying) == 1
     if op is getattr(prims, "fma", None):
         return varying in ([0, 2], [1, 2])
+    if op is aten.constant_pad_nd:
+        return is_zero(argument(node, "value"))
     if op in _SUMS:
         return (
             set(varying) <= set(_SUMS[op])

@@ -176,7 +176,7 @@ def _collect(
     elif values[0].dtype == result.dtype:
         result.addmm_(*values)
     else:
-        result += torch.mm(values[0], values[1], out_dtype=result.dtype)
+        torch.addmm(result, values[0], values[1], out_dtype=result.dtype, out=result)
 
 
 @functools.cache
@@ -185,10 +185,14 @@ def _body(text: str) -> Callable[..., Any]:
     eager = program.module().forward
     if not program.is_compiled:
         return eager
-    current = torch.compile(eager)
+    # The plan has no room for padded copies of the weights, or for a graph's pool.
+    options: Any = {"shape_padding": False, "triton.cudagraphs": False}
+    current = torch.compile(eager, options=options)
 
     def body(*args: Any) -> Any:
         nonlocal current
+        tracker = torch._dynamo.mutation_guard.GenerationTracker
+        generation = tracker.generation
         try:
             return current(*args)
         except torch._dynamo.exc.TorchDynamoException as error:
@@ -199,5 +203,9 @@ def _body(text: str) -> Callable[..., Any]:
             )
             current = eager
             return eager(*args)
+        finally:
+            # To CUDA graphs, entering a compiled function is the start of a new step,
+            # in which they may overwrite what the graph around this loop has made.
+            tracker.generation = generation
 
     return body

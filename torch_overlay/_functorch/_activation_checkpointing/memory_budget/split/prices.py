@@ -7,7 +7,6 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _pytree as pytree
 
 from ..costs.call import Call
 from ..costs.prices import cost_of_moving, FUSED_COST, Price, roofline
@@ -91,10 +90,10 @@ class LoopScratch:
             if program.cut:
                 args.append(torch.empty(block, dtype=torch.bool, device=device))
             module = make_fx(run)(*args)
-        return self._backend.peak_of(module) + _around_body(program, block, module)
+        return self._backend.peak_of(module) + _around_body(program, block)
 
 
-def _around_body(program: Program, block: int, body: fx.GraphModule) -> int:
+def _around_body(program: Program, block: int) -> int:
     """Return what loop.py itself allocates for a block."""
 
     def size(spec: Input | Output) -> int:
@@ -102,11 +101,5 @@ def _around_body(program: Program, block: int, body: fx.GraphModule) -> int:
 
     copies = [x for x in program.inputs if x.is_cut or x.is_optional]
     kept_rows = [out for out in program.outputs if out.is_cut and ROWS in out.shape]
-    results, products = iter(pytree.tree_leaves(body.graph.output_node().args)), [0]
-    for out in program.outputs:
-        factors = [next(results).meta["val"] for _ in out.values]
-        # A product of narrower factors is not added in place.
-        if len(factors) == 2 and factors[0].dtype != out.dtype:
-            products.append(size(out))
     indices = bool(program.cut) * block * _INDEX_BYTES
-    return sum(map(size, copies)) + sum(map(size, kept_rows)) + max(products) + indices
+    return sum(map(size, copies)) + sum(map(size, kept_rows)) + indices

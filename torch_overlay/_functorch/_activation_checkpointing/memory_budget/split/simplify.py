@@ -16,6 +16,7 @@ from torch.utils._ordered_set import OrderedSet
 from ..sizes import tensors_in
 from .axes import argument, formula_of, packet_of
 from .hoisting import is_zero
+from .padding import unpad_rows
 from .stages import Unsplittable
 
 
@@ -43,6 +44,7 @@ ORIGIN = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "custom")
 
 
 def simplify(graph: fx.Graph) -> None:
+    unpad_rows(graph)
     for node in list(graph.nodes):
         if packet_of(node) in _COMPOSITES:
             _decompose(node)

@@ -2,8 +2,10 @@
 
 This is a multiple-choice knapsack with a constraint for each moment. It is solved
 greedily, by the time that a plan saves for each byte that it holds. A graph keeps its
-first plan for its outer calls and may get one other for the rest, so that equal blocks
-can use up the budget between them with a single compile.
+first plan for some calls and may get one other for the rest, so that equal blocks can
+use up the budget between them with a single compile. A plan that holds more goes to the
+last calls, whose backward passes come first. One that only peaks higher may go to the
+first calls instead, whose backward passes come when the others have freed their memory.
 """
 
 from __future__ import annotations
@@ -15,13 +17,16 @@ from typing import NamedTuple, TYPE_CHECKING
 
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Iterator, Mapping
 
     from ..peak.menu import Offer
 
 
 # A graph, and the number of its other calls that are alive when this one starts.
 Slot = tuple[Hashable, int]
+# The backend's check may find a pass this much higher than its simulation. A plan for
+# the first calls gains nothing unless it passes, so it is given the room.
+_SIMULATION_ERROR = 1.4
 
 
 class Moment(NamedTuple):
@@ -40,10 +45,10 @@ class Demand(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """Calls from this depth on take offer, and the others the graph's first plan."""
+    """Calls at these depths take offer, and the others the graph's first plan."""
 
     offer: Offer
-    depth: int
+    depths: range
 
 
 class Room(NamedTuple):
@@ -70,7 +75,7 @@ class Allocation:
         self.choices: dict[Hashable, Choice] = {}
         self.shares: dict[Hashable, dict[int, int]] = {g: {} for g in demands}
         for graph, demand in demands.items():
-            self.take(graph, Choice(demand.start, len(demand.calls)))
+            self.take(graph, Choice(demand.start, range(0)))
 
     @property
     def peak(self) -> int:
@@ -83,16 +88,16 @@ class Allocation:
         self.choices[graph], self.shares[graph] = choice, share
 
     def cost(self, graph: Hashable, choice: Choice | None = None) -> float:
-        (offer, depth), demand = choice or self.choices[graph], self._demands[graph]
-        outer, inner = sum(demand.calls[:depth]), sum(demand.calls[depth:])
-        return outer * demand.start.cost + inner * offer.cost
+        (offer, depths), demand = choice or self.choices[graph], self._demands[graph]
+        taking = sum(demand.calls[depths.start : depths.stop])
+        return (sum(demand.calls) - taking) * demand.start.cost + taking * offer.cost
 
     def lower(self, limit: int) -> None:
         """Where the first plans are over limit, take any that lowers the peak."""
         for graph, demand in self._demands.items():
             for offer in demand.others if self.peak > limit else ():
                 before, peak = self.choices[graph], self.peak
-                self.take(graph, Choice(offer, 0))
+                self.take(graph, Choice(offer, range(len(demand.calls))))
                 if self.peak >= peak:
                     self.take(graph, before)
 
@@ -103,14 +108,26 @@ class Allocation:
             for offer in demand.others
         ]
         for _, _, graph, offer in sorted(bids, key=lambda bid: bid[:2]):
-            demand = self._demands[graph]
-            depths = range(len(demand.calls) if demand.may_mix else 1)
-            depth = bisect_left(
-                depths, True, key=lambda d: self._fits(graph, Choice(offer, d), limit)
+            for choice in self._widest(graph, offer, limit):
+                if self.cost(graph, choice) < self.cost(graph):
+                    self.take(graph, choice)
+
+    def _widest(self, graph: Hashable, offer: Offer, limit: int) -> Iterator[Choice]:
+        """Yield the most of the last calls that can take offer, and of the first."""
+        demand = self._demands[graph]
+        count = len(demand.calls)
+        options = [[Choice(offer, range(k, count)) for k in range(count)]]
+        if not demand.may_mix:
+            del options[0][1:]
+        elif offer.held <= demand.start.held:
+            roomy = offer._replace(
+                forward=int(_SIMULATION_ERROR * offer.forward),
+                backward=int(_SIMULATION_ERROR * offer.backward),
             )
-            choice = Choice(offer, depth)
-            if depth in depths and self.cost(graph, choice) < self.cost(graph):
-                self.take(graph, choice)
+            options.append([Choice(roomy, range(k)) for k in range(count - 1, 0, -1)])
+        for choices in options:
+            k = bisect_left(choices, True, key=lambda c: self._fits(graph, c, limit))
+            yield from choices[k : k + 1]
 
     def rooms(self, limit: int) -> dict[Hashable, Room]:
         """Return what each new plan may take: its offer, and a part of what is left.
@@ -119,11 +136,11 @@ class Allocation:
         """
         counts = {
             graph: {
-                k: _count_from(depths, depth)
-                for k, depths in self._alive[graph].items()
+                k: _count_within(alive, depths)
+                for k, alive in self._alive[graph].items()
             }
-            for graph, (_, depth) in self.choices.items()
-            if depth < len(self._demands[graph].calls)
+            for graph, (_, depths) in self.choices.items()
+            if depths
         }
         calls = [0] * len(self.usage)
         for k, count in (pair for each in counts.values() for pair in each.items()):
@@ -137,10 +154,10 @@ class Allocation:
                 left[k] -= count * extra[graph]
         rooms = {}
         for graph in counts:
-            (offer, depth), spare = self.choices[graph], [limit, limit]
+            (offer, depths), spare = self.choices[graph], [limit, limit]
             for k in counts[graph]:
                 _, running, is_backward = self.moments[k]
-                if running and running[0] is graph and running[1] >= depth:
+                if running and running[0] is graph and running[1] in depths:
                     spare[is_backward] = min(spare[is_backward], left[k])
             rooms[graph] = Room(
                 offer.forward + spare[0],
@@ -160,17 +177,17 @@ class Allocation:
     def _share(self, graph: Hashable, choice: Choice) -> dict[int, int]:
         start, share = self._demands[graph].start, {}
         for k, depths in self._alive[graph].items():
-            inner = _count_from(depths, choice.depth)
+            inner = _count_within(depths, choice.depths)
             share[k] = (len(depths) - inner) * start.held + inner * choice.offer.held
             _, running, is_backward = self.moments[k]
             if running and running[0] is graph:
-                offer = choice.offer if running[1] >= choice.depth else start
+                offer = choice.offer if running[1] in choice.depths else start
                 share[k] += offer.backward if is_backward else offer.forward
         return share
 
 
-def _count_from(depths: list[int], depth: int) -> int:
-    return len(depths) - bisect_left(depths, depth)
+def _count_within(alive: list[int], depths: range) -> int:
+    return bisect_left(alive, depths.stop) - bisect_left(alive, depths.start)
 
 
 def _worth(offer: Offer, demand: Demand) -> float:

@@ -7,16 +7,19 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TYPE_CHECKING
 
-import torch
-
+from ..device import allocator
 from ..options import read_size, shown
+
+
+if TYPE_CHECKING:
+    import torch
 
 
 # No model trains in less, so a smaller number has surely lost its unit.
 _LEAST_BARE_NUMBER = 1 << 20
-# "auto" leaves the rest for fragmentation, and for libraries that are yet to load.
+# On the CPU, "auto" leaves the rest for fragmentation and for all that is no tensor.
 _AUTO_SHARE = 0.88
 # It is rounded down to such a part of the device, so that each run plans alike.
 _AUTO_STEPS = 64
@@ -32,7 +35,10 @@ class StepBudget(NamedTuple):
     def in_bytes(self, device: torch.device, in_use: int) -> int:
         if self.size is not None:
             return self.size
-        available, total = _capacity(device, in_use)
+        if device.type != "cpu":
+            most, total = allocator.capacity(device)
+            return most if self.share is None else int(self.share * total)
+        available, total = _host_capacity(in_use)
         if self.share is not None:
             return int(self.share * total)
         step = total // _AUTO_STEPS
@@ -61,11 +67,8 @@ def parse_step_budget(setting: object, name: str) -> StepBudget | None:
     return StepBudget(text, size=int(amount))
 
 
-def _capacity(device: torch.device, in_use: int) -> tuple[int, int]:
-    """Return what this process could have, with what it has, and the device's size."""
-    if device.type != "cpu":
-        free, total = torch.get_device_module(device).mem_get_info(device)
-        return free + torch.accelerator.memory_reserved(device), total
+def _host_capacity(in_use: int) -> tuple[int, int]:
+    """Return what this process could have, with what it has, and the host's size."""
     page = os.sysconf("SC_PAGE_SIZE")
     free = total = os.sysconf("SC_PHYS_PAGES") * page
     with contextlib.suppress(OSError, IndexError):

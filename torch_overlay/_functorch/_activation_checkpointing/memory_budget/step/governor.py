@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import warnings
 import weakref
@@ -15,6 +14,8 @@ from ..options import Allowance, MANY_CALLS
 from ..promise import is_rehearsal
 from ..sizes import format_bytes
 from .graphs import is_in_backward
+from .limit import Limit
+from .meters import Meter, Reading
 from .report import MemoryReport, with_timeline
 from .sharing import growth_allowed, predict, share_out
 from .timeline import Timeline
@@ -50,18 +51,17 @@ class Governor:
         self.budget, self.watch, self.timeline = budget, Watch(device), Timeline()
         self.graphs: dict[object, Graph] = {}
         self.is_watching = True
-        self.measured = 0
+        # The highest step, in bytes allocated and in bytes reserved.
+        self.measured = self.reserved = 0
+        # On an accelerator, a step that compiles or tunes is not like the others.
+        self.is_warming_up = True
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._steps = self._rounds = self._penalty = 0
         self._has_news, self._has_drifted = True, False
         self._said: set[str] = set()
         self.watch.start()
-
-    @functools.cached_property
-    def limit(self) -> int | None:
-        watch = self.watch
-        return self.budget and self.budget.in_bytes(watch.device, watch.census.total)
+        self.limit = budget and Limit(budget, device, self.watch.census.total)
 
     def first_allowance(
         self, parameters: int, is_whole_model: bool
@@ -71,14 +71,15 @@ class Governor:
         It is expected to be called as often as it takes to read all parameters, unless
         it goes from the data to a loss: the others are then another model's.
         """
-        if self.budget is None or self.limit is None:
+        if self.limit is None:
             return None
-        census, step = self.watch.census, max(self.limit // _COARSE_GRID, 1)
-        room = self.limit - census.total
+        census = self.watch.census
+        step = max(self.limit.reserved // _COARSE_GRID, 1)
+        room = self.limit.reserved - census.total
         spare = room + census.optimizer_state - _STATE_PER_PARAMETER * census.gradients
         calls = max(round(census.model / parameters), 1) if parameters else MANY_CALLS
         return Allowance(
-            self.budget.text,
+            self.limit.setting,
             peak=max(spare, 0) // 2 // step * step,
             held=0,
             caller=Caller(),
@@ -103,6 +104,7 @@ class Governor:
         if not watch.census.has_optimizer and not self._optimizers:
             if watch.batches >= _BATCHES_IN_A_STEP and watch.is_between_batches:
                 self.safely(self.end_step)
+        self.is_warming_up |= graph.starts_cudnn_trials()
         if graph.is_new_ground():
             self.safely(self.be_cautious)
         return watch.run(graph, allowance, forward, args)
@@ -134,27 +136,54 @@ class Governor:
     def end_step(self) -> None:
         self._steps += 1
         self.watch.batches = 0
+        is_warm_up = self.is_warming_up and self.watch.device.type != "cpu"
+        self.is_warming_up = False
+        if type(self.watch.meter) is Meter:
+            self._say("failed", _NO_STATISTICS)
         if not self.is_watching:
-            self._judge(self.watch.meter.glance())
+            reading = self.watch.meter.glance()
+            if is_warm_up:
+                self._judge_warm_up(reading.high)
+                self.watch.meter.release_cache()
+                self.watch.meter.glance()
+            else:
+                self._judge(reading)
             return
         if (step := self.watch.end_step()) is None:
             return
-        drifts = step.drift > _DRIFT * step.peak and not self._has_drifted
+        is_typical = (
+            self._steps > 1
+            and step.before.optimizer_state == step.after.optimizer_state
+        )
+        if is_warm_up:
+            self._judge_warm_up(step.peak.high)
+            if is_typical and not torch.backends.cudnn.benchmark:
+                self.timeline.add_step(step.events, step.readings, step.after, True)
+            return
+        drifts = step.drift > _DRIFT * step.peak.high and not self._has_drifted
         self._has_drifted = drifts and self._steps > 1
         if drifts:
             return
-        self.measured = max(self.measured, step.peak)
-        if (
-            self._steps > 1
-            and step.before.optimizer_state == step.after.optimizer_state
-        ):
+        self._record(step.peak)
+        if is_typical:
             self._learn_from(step)
 
     def _learn_from(self, step: Step) -> None:
         self.timeline.add_step(step.events, step.readings, step.after)
+        has_calls = any(event.call for event in step.events)
+        if self.limit is not None and has_calls and not self.has_faster_plans:
+            # Free blocks that were reserved all along may yet be of use.
+            overhead = step.peak.reserved - max(self.measured, step.reserved_before)
+            self.limit.overhead = max(self.limit.overhead, overhead)
         self._judge(step.peak)
         if not self.graphs:
             self.say_nothing_is_compiled()
+        if self.limit is not None:
+            had_pools = self.limit.has_private_pools
+            self.limit.update()
+            if self.limit.has_private_pools and not had_pools:
+                # That step recorded CUDA graphs. Replaying them reserves more.
+                return
         has_changed = self._has_news and self._plan()
         self._has_news = False
         for graph in self.graphs.values():
@@ -163,40 +192,76 @@ class Governor:
             self.is_watching = False
             self.watch.meter.stop()
 
-    def _judge(self, peak: int) -> None:
-        self.measured = max(self.measured, peak)
-        if self.limit is None or self.measured <= self.limit or "cannot" in self._said:
+    def _record(self, peak: Reading) -> None:
+        self.measured = max(self.measured, peak.high)
+        self.reserved = max(self.reserved, peak.reserved)
+
+    def _judge_warm_up(self, allocated: int) -> None:
+        """Inductor's trials stay within the limit, but cuDNN's take what is free."""
+        is_over = self.limit is not None and allocated > self.limit.reserved
+        if is_over and not torch.backends.cudnn.benchmark:
+            # The first step lacks the optimizer's state, so the next says more.
+            judge = self._judge if self._steps > 1 else self._record
+            judge(Reading(0, allocated, allocated))
+
+    def _judge(self, peak: Reading) -> None:
+        self._record(peak)
+        if self.limit is None or "cannot" in self._said:
             return
-        is_our_doing = any(g.grant and not g.is_suspended for g in self.graphs.values())
-        if peak > self.limit and is_our_doing:
-            self._say(
-                "over",
-                f"is {format_bytes(self.limit)}, but a step took {format_bytes(peak)}, "
-                f"which is more than was predicted. Lower plans are being made.",
-            )
-            self._penalty += peak - self.limit
-            self.be_cautious()
-        elif "over" not in self._said or peak > self.limit:
+        limit, census = self.limit.reserved, self.watch.census
+        if peak.reserved > limit and self.has_faster_plans:
+            took = f"is {format_bytes(limit)}, but a step took "
+            if self.limit.can_release_cache and peak.high <= self.limit.allocated:
+                # On a card of that size, the allocator would have given blocks back.
+                log.warning(
+                    "%s %s%s with the allocator's cache. Lower plans are being made.",
+                    self.limit.setting,
+                    took,
+                    format_bytes(peak.reserved),
+                )
+            else:
+                self._say(
+                    "over",
+                    f"{took}{format_bytes(peak.reserved)}, which is more than was "
+                    f"predicted. Lower plans are being made.",
+                )
+            # Fragmentation does not fall in step with a plan's peak.
+            self.retreat(max(peak.reserved - limit, self.limit.margin(census)))
+        elif peak.reserved > limit or (self.reserved > limit and not self._penalty):
             self.say_it_cannot_be_met()
+
+    @property
+    def has_faster_plans(self) -> bool:
+        return any(g.grant and not g.is_suspended for g in self.graphs.values())
+
+    @property
+    def _has_reacted(self) -> bool:
+        return bool(self._said or self._penalty)
+
+    def retreat(self, excess: int) -> None:
+        """Go back to the first plans, and have the next ones take excess bytes less."""
+        self._penalty += excess
+        self.be_cautious()
 
     def _plan(self) -> bool:
         """Return whether any graph has a new plan, which is then to be measured."""
-        if self.budget is None or self.limit is None:
+        if self.limit is None:
             return False
         census, timeline = self.watch.census, self.timeline
+        limit, margin = self.limit.allocated, self.limit.margin(census)
         if self._rounds >= _MAX_ROUNDS or not _may_recompile():
             # A plan is of use only where it is known to fit.
-            if self._penalty or predict(timeline, census).peak > self.limit:
+            if self._penalty or predict(timeline, census).peak > limit:
                 for graph in self.graphs.values():
                     graph.grant = None
             return False
         grants = share_out(
-            timeline, census, self.budget.text, self.limit, self._penalty
+            timeline, census, self.limit.setting, limit, self._penalty + margin
         )
         changed = [graph for graph, grant in grants.items() if grant != graph.grant]
         for graph in grants:
             graph.grant, graph.reach = grants[graph], graph.largest
-        growth = growth_allowed(predict(timeline, census).peak, census, self.limit)
+        growth = growth_allowed(predict(timeline, census).peak, census, limit - margin)
         for graph in grants:
             graph.reach = graph.largest and graph.largest * growth
         if names := [graph.name for graph in changed if graph.grant]:
@@ -204,42 +269,50 @@ class Governor:
             log.warning(
                 "%s is %s, and a step has been measured at %s. Compiling again, to be "
                 "as fast as that allows: %s.",
-                self.budget.text,
-                format_bytes(self.limit),
-                format_bytes(self.measured),
+                self.limit.setting,
+                format_bytes(self.limit.reserved),
+                format_bytes(self.reserved),
                 ", ".join(names),
             )
         return bool(changed)
 
     def report(self) -> MemoryReport:
-        census = self.watch.census
+        census, limit = self.watch.census, self.limit
+        is_accelerator = self.watch.device.type != "cpu"
+        is_ours = bool(limit and limit.segments and limit.segments.is_our_doing)
         report = MemoryReport(
             str(self.watch.device),
-            self.limit,
+            limit.asked if limit else None,
             self.measured or None,
             census.parameters,
             census.gradients,
             census.optimizer_state,
             is_final=not self.is_watching,
+            limit=limit.reserved if limit else None,
+            reserved_peak=self.reserved if self.reserved and is_accelerator else None,
+            allocator_settings="expandable_segments:True" * is_ours,
         )
         return with_timeline(report, self.timeline, census)
 
     def finish(self) -> None:
         """A run may end before it has been judged."""
         if self.watch.meter.is_running and (step := self.watch.end_step()):
-            if step.drift <= _DRIFT * step.peak:
-                self.measured = max(self.measured, step.peak)
+            if self.is_warming_up and self.watch.device.type != "cpu":
+                self._judge_warm_up(step.peak.high)
+            elif step.drift <= _DRIFT * step.peak.high:
+                self._record(step.peak)
         self.watch.meter.stop()
-        if self.limit is not None and self.measured > self.limit and not self._said:
+        if self.limit and self.reserved > self.limit.reserved and not self._has_reacted:
             self.say_it_cannot_be_met()
 
     def say_it_cannot_be_met(self) -> None:
         parts = self.report().parts()
+        parts.append(("reserved but free", self.reserved - self.measured))
         sizes = [f"{name}: {format_bytes(size)}" for name, size in parts if size]
         self._say(
             "cannot",
             f"cannot be met on {self.watch.device}. The lowest that would do is "
-            f"{format_bytes(self.measured)} ({self.measured} bytes). Its parts are "
+            f"{format_bytes(self.reserved)} ({self.reserved} bytes). Its parts are "
             f"{'; '.join(sizes)}. Use a smaller batch, or train fewer parameters.",
         )
 
@@ -271,6 +344,10 @@ class Governor:
 NOTHING_IS_COMPILED = (
     "has no effect, because nothing has been compiled for training. Wrap the model, "
     "or its blocks, in torch.compile."
+)
+_NO_STATISTICS = (
+    "may be exceeded: this device's allocator keeps no statistics, so no step can be "
+    "measured. Graphs keep their lowest plans."
 )
 
 

@@ -43,14 +43,18 @@ def is_in_backward() -> bool:
 class Graph:
     """start is None if the budget does not plan this graph."""
 
-    def __init__(self, key: object, name: str, start: Allowance | None) -> None:
-        self.key = key
+    def __init__(
+        self, key: object, name: str, start: Allowance | None, has_convolutions: bool
+    ) -> None:
+        self.key, self._has_convolutions = key, has_convolutions
+        self._tuned: set[Values] = set()
         self.name, self.start, self.latest = name, start, start
         # That of the first plan lists the others.
         self.menus: dict[Allowance | None, Menu] = {}
         self.menu: Menu | None = None
         self.symbols: list[Any] = []
         self.values: Values = ()
+        self._first_values: Values = ()
         self.grant: Grant | None = None
         self.is_suspended = False
         # The calls that await their backward pass, and the most that have been seen.
@@ -68,8 +72,10 @@ class Graph:
     def add_plan(self, allowance: Allowance | None, promise: Any) -> None:
         if promise is not None and promise.menu is not None:
             self.menus[allowance] = promise.menu
+            self.offer.cache_clear()
             if self.menu is None:
                 self.menu, self.symbols = promise.menu, list(promise.planned)
+                self._first_values = tuple(promise.planned.values())
                 self.menus[None] = promise.menu._replace(chosen=promise.menu.default)
 
     def wanted(self, *values: int) -> Allowance | None:
@@ -86,12 +92,36 @@ class Graph:
                 return self.grant.allowance
         if self.start and self.depth >= 2 * self.start.calls + 1:
             self.start = self.start._replace(calls=max(self.start.calls, MANY_CALLS))
+        if self.start and self.start.peak and values:
+            # Rows were split no more than a smaller batch needed.
+            if (
+                self._height(self._first_values)
+                <= self.start.peak
+                < self._height(values)
+            ):
+                self.start = self.start._replace(peak=0)
         return self.start
+
+    def _height(self, values: Values) -> int:
+        """Return the peak of all the calls that are expected, under the first plan."""
+        offer, calls = (
+            self.offer(self.start, values),
+            self.start.calls if self.start else 1,
+        )
+        return max(offer.forward, offer.backward) + (calls - 1) * offer.held
 
     def is_new_ground(self) -> bool:
         """Whether the coming call is deeper or larger than any that is planned for."""
         is_larger = self.bulk(self.values) > max(self.largest, self.reach)
         return is_larger or self.depth >= self.deepest
+
+    def starts_cudnn_trials(self) -> bool:
+        """Call once for each call. cuDNN tries its algorithms on each new shape."""
+        if not self._has_convolutions or not torch.backends.cudnn.benchmark:
+            return False
+        is_new = self.values not in self._tuned
+        self._tuned.add(self.values)
+        return is_new
 
     def sizes(self, values: Values) -> Sizes:
         return Sizes(dict(zip(self.symbols, values)))
@@ -116,7 +146,7 @@ class Graph:
         return self.menus[allowance].chosen.offers(self.sizes(values), Caller())[0].held
 
     def kept_outputs(self, values: Values) -> int:
-        """Return the bytes of the outputs that outlast the start of their backward."""
+        """Return the bytes of the outputs that are there as its backward begins."""
         if self.menu is None:
             return 0
         scalable, sizes = self.menu.default.scalable, self.sizes(values)

@@ -9,6 +9,8 @@ import atexit
 import contextlib
 import contextvars
 import functools
+import logging
+import math
 import os
 import warnings
 from typing import Any, TYPE_CHECKING
@@ -18,11 +20,15 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .... import config
 from .. import compiles
+from ..device import allocator, peaks
 from ..options import parse_peak_budget
 from ..sizes import tensors_in, traced_values
+from . import out_of_memory
 from .budget import parse_step_budget
+from .census import take_census
 from .governor import Governor, NOTHING_IS_COMPILED
 from .graphs import Graph, install_guard, is_in_backward
+from .limit import Limit
 from .pieces import Pieces
 from .timeline import Ran
 
@@ -40,6 +46,11 @@ if TYPE_CHECKING:
     # Given a graph's compiled function and its promise, returns what to call instead.
     Wrapper = Callable[[Callable[..., Any], Promise | None], Callable[..., Any]]
 
+
+log = logging.getLogger(__name__)
+
+# After running out of memory, the next plans take this share of the limit less.
+_RETREAT = 0.03
 
 _budget: StepBudget | None = None
 # It is made once the device is known.
@@ -64,24 +75,36 @@ def set_memory_budget(setting: object, name: str = "The memory budget") -> None:
     _budget, _governor, _is_hooked = budget, None, False
     if budget is not None:
         _hook()
+        _hooks.enter_context(out_of_memory.noting(_explain_out_of_memory))
 
 
 def memory_report() -> MemoryReport:
     governor = _governor
     if governor is None:
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        device = torch.device("cpu")
-        if accelerator is not None and torch.accelerator.memory_allocated():
-            device = torch.device(
-                accelerator.type, torch.accelerator.current_device_index()
-            )
+        device = _likely_device()
+        if device.type != "cpu" and not peaks.in_use(device).allocated:
+            device = torch.device("cpu")
         governor = Governor(_budget, device)
         # The device is only a guess, and no step may follow.
         governor.watch.meter.stop()
         if device.type != "cpu":
             governor.measured = torch.accelerator.max_memory_allocated(device)
+            governor.reserved = torch.accelerator.max_memory_reserved(device)
     _hook()
     return governor.report()
+
+
+def room_for_trial(device: torch.device, wanted: float) -> float:
+    """Return what a timing trial may allocate now, if there is a budget to keep to."""
+    if _governor is not None and _governor.watch.device == device:
+        _governor.is_warming_up = True
+    setting = config.activation_peak_memory_budget
+    if (_budget is None and setting is None) or not peaks.has_statistics(device):
+        return math.inf
+    room = allocator.available(device, wanted)
+    if setting is None or (budget := parse_peak_budget(setting)).is_share:
+        return room
+    return min(room, budget.amount)
 
 
 def note_pieces(module: fx.GraphModule) -> None:
@@ -128,8 +151,10 @@ def compiling(
         stack.callback(_wrapper.reset, _wrapper.set(wrap))
         stack.enter_context(config.patch(_memory_allowance=allowance))
         if governor is not None and not is_in_backward():
+            governor.is_warming_up = True
             governor.watch.mark(Ran.EAGER)
             stack.callback(governor.watch.mark, Ran.COMPILER)
+            stack.callback(governor.watch.meter.release_cache)
         yield
 
 
@@ -178,7 +203,9 @@ def _graph_of(module: fx.GraphModule, inputs: Any, context: Any) -> Graph | None
     # What is inlined is listed as it returns, so the outermost comes last.
     forwards = [n for n in reversed(names) if n.endswith(".forward")]
     name = (*plain, *forwards, *names, "graph")[0]
-    return Graph(key, f"{name} [{frame}]" + f" piece {piece + 1}" * bool(piece), start)
+    name = f"{name} [{frame}]" + f" piece {piece + 1}" * bool(piece)
+    ops = (getattr(node.target, "__name__", "") for node in module.graph.nodes)
+    return Graph(key, name, start, any(op.startswith("conv") for op in ops))
 
 
 def _guard(
@@ -200,8 +227,49 @@ def _governor_on(tensors: list[torch.Tensor]) -> Governor:
     global _governor
     if _governor is None:
         devices = [x.device for x in tensors if x.device.type not in ("cpu", "meta")]
-        _governor = Governor(_budget, devices[0] if devices else torch.device("cpu"))
+        device = devices[0] if devices else torch.device("cpu")
+        _governor = Governor(_budget, device)
+        if _governor.limit is not None and peaks.has_statistics(device):
+            _governor.limit.segments = segments = allocator.ExpandableSegments(device)
+            _hooks.callback(segments.restore)
+            allocator.limits[device] = _governor.limit.asked
+            _hooks.callback(allocator.limits.clear)
     return _governor
+
+
+def _likely_device() -> torch.device:
+    """For use before any graph has shown the device."""
+    if (accelerator := torch.accelerator.current_accelerator()) is not None:
+        if getattr(torch.get_device_module(accelerator), "is_initialized", bool)():
+            index = torch.accelerator.current_device_index()
+            if peaks.has_statistics(device := torch.device(accelerator.type, index)):
+                return device
+    return torch.device("cpu")
+
+
+def _explain_out_of_memory() -> str | None:
+    """The error itself must get through, whatever happens here."""
+    try:
+        governor = _governor
+        device = governor.watch.device if governor else _likely_device()
+        if _budget is None or not peaks.has_statistics(device):
+            return None
+        limit = (governor and governor.limit) or Limit(_budget, device, 0)
+        graphs = governor.graphs.values() if governor else ()
+        situation = out_of_memory.Situation(
+            limit,
+            device,
+            peaks.in_use(device),
+            take_census(device)[0],
+            {g.name: governor.watch.saved_bytes(g) for g in graphs if governor},
+            has_faster_plans=governor is not None and governor.has_faster_plans,
+        )
+        if governor is not None and situation.has_faster_plans:
+            governor.retreat(int(_RETREAT * limit.reserved))
+        return out_of_memory.describe(situation)
+    except Exception:
+        log.debug("Could not explain running out of memory", exc_info=True)
+        return None
 
 
 def _hook() -> None:

@@ -1,7 +1,7 @@
 """Follow the bytes that tensors hold on a device, from one mark to the next.
 
-Neither meter resets the user's peak statistics, or keeps the user's profiler from
-starting.
+No meter changes the peak statistics that the user reads, or keeps the user's profiler
+from starting.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, TYPE_CHECKING
 import torch
 
 from ..costs.kernels import start_cpu_profiler
+from ..device import allocator
+from ..device.peaks import has_statistics, in_use, PeakFollower
 
 
 if TYPE_CHECKING:
@@ -21,68 +23,80 @@ if TYPE_CHECKING:
 
 
 class Reading(NamedTuple):
-    level: int
-    # The most since the mark before, or a bound on that.
-    high: int
-    is_exact: bool = True
+    """The bytes allocated now, and the most allocated and reserved since the last."""
 
-    @property
-    def seen(self) -> int:
-        return self.high if self.is_exact else self.level
+    level: int = 0
+    high: int = 0
+    reserved: int = 0
 
 
-class AcceleratorMeter:
-    """The allocator counts for us, but only shows a peak that is a new record."""
+class Meter:
+    """This one measures nothing. It is for an allocator that keeps no statistics."""
+
+    is_blocked, is_running = True, False
+
+    def start(self, total: int, storages: Storages) -> None:
+        """total and storages are from a census."""
+
+    def stop(self) -> None:
+        pass
+
+    def release_cache(self) -> None:
+        """Have the allocator give back its free blocks, if it keeps any."""
+
+    def level(self, total: int) -> int:
+        """Return the bytes in use. A census's total lacks what libraries hold."""
+        return total
+
+    def mark(self) -> None:
+        pass
+
+    def read(self) -> list[Reading]:
+        """Return a reading for each mark since the last call."""
+        return []
+
+    def glance(self) -> Reading:
+        """Return what has been seen since the last mark or glance, if that is cheap."""
+        return Reading()
+
+
+class AcceleratorMeter(Meter):
+    """The allocator counts for us."""
 
     is_blocked = False
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._follower = device, PeakFollower(device)
         self.is_running = False
         self._readings: list[Reading] = []
-        self._latest = self._counts()
 
     def start(self, total: int, storages: Storages) -> None:
-        self.is_running, self._readings, self._latest = True, [], self._counts()
+        self.release_cache()
+        self._follower.take()
+        self.is_running, self._readings = True, []
+
+    def release_cache(self) -> None:
+        allocator.release_cache(self._device)
 
     def stop(self) -> None:
         self.is_running = False
 
     def level(self, total: int) -> int:
-        """total is a census's, which lacks what libraries hold."""
-        return self._counts()[0]
+        return in_use(self._device).allocated
 
     def mark(self) -> None:
-        self._readings.append(self._reading())
+        self._readings.append(self.glance())
 
     def read(self) -> list[Reading]:
-        """Return a reading for each mark since the last call."""
         readings, self._readings = self._readings, []
         return readings
 
-    def glance(self) -> int:
-        """Return what has been seen since the last mark or glance, at little cost."""
-        return self._reading().seen
-
-    def _reading(self) -> Reading:
-        (start, before, record), now = self._latest, self._counts()
-        level, allocated, peak = self._latest = now
-        if peak > record:
-            return Reading(level, peak)
-        # A peak that has fallen was reset by the user.
-        bound = start + allocated - before if allocated >= before else max(start, peak)
-        return Reading(level, min(bound, peak) if peak == record else bound, False)
-
-    def _counts(self) -> tuple[int, int, int]:
-        stats = torch.accelerator.memory_stats(self._device)
-        level, allocated, peak = (
-            int(stats.get(f"allocated_bytes.all.{name}", 0))
-            for name in ("current", "allocated", "peak")
-        )
-        return level, allocated, peak
+    def glance(self) -> Reading:
+        now, peak = self._follower.take()
+        return Reading(now.allocated, *peak)
 
 
-class CpuMeter:
+class CpuMeter(Meter):
     """The CPU's allocator tells only a profiler, and only of blocks made under one.
 
     So this starts from a census, and has the older blocks announce their own end.
@@ -96,11 +110,11 @@ class CpuMeter:
         self._finalizers: list[weakref.finalize[..., torch.UntypedStorage]] = []
 
     @property
-    def is_running(self) -> bool:
+    def is_running(self) -> bool:  # type: ignore[override]
         return self._thread is not None
 
     @property
-    def is_blocked(self) -> bool:
+    def is_blocked(self) -> bool:  # type: ignore[override]
         """A thread can have only one profiler, and the user's comes first."""
         if self.is_running:
             return self._thread != threading.get_ident()
@@ -125,9 +139,6 @@ class CpuMeter:
             while self._finalizers:
                 self._finalizers.pop().detach()
 
-    def level(self, total: int) -> int:
-        return total
-
     def mark(self) -> None:
         self._note(self._MARK)
 
@@ -137,7 +148,7 @@ class CpuMeter:
         readings, announced = [], 0
         for name, change in self._events():
             if name == self._MARK:
-                readings.append(Reading(self._level, self._high))
+                readings.append(Reading(self._level, self._high, self._high))
                 self._high = self._level
             elif name.startswith(self._FREED):
                 announced = int(name.removeprefix(self._FREED))
@@ -148,9 +159,6 @@ class CpuMeter:
                 self._high, announced = max(self._high, self._level), 0
         self._listen()
         return readings
-
-    def glance(self) -> int:
-        return 0
 
     def _listen(self) -> None:
         start_cpu_profiler()
@@ -171,8 +179,9 @@ class CpuMeter:
             torch.autograd._enable_record_function(False)
 
 
-Meter = AcceleratorMeter | CpuMeter
-
-
 def meter_for(device: torch.device) -> Meter:
-    return (CpuMeter if device.type == "cpu" else AcceleratorMeter)(device)
+    if device.type == "cpu":
+        return CpuMeter(device)
+    # With caching turned off, the statistics stay at zero.
+    is_counted = has_statistics(device) and in_use(device).allocated > 0
+    return AcceleratorMeter(device) if is_counted else Meter()

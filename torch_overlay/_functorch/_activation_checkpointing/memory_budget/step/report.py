@@ -47,10 +47,18 @@ class MemoryReport:
     rest: int | None = None
     # The share of the compiled graphs' time that goes to recomputing: an estimate.
     recompute_share: float = 0
+    # The budget, or what the process can get of the device if that is less.
+    limit: int | None = None
+    # On an accelerator this is what the limit bounds. The other peaks are allocated.
+    reserved_peak: int | None = None
+    # What the budget has added to the allocator's settings.
+    allocator_settings: str = ""
 
     def __repr__(self) -> str:
         rows = [
             ("budget", self.budget),
+            *[("this process can get", self.limit)] * (self.limit != self.budget),
+            *[("reserved peak", self.reserved_peak)] * bool(self.reserved_peak),
             ("predicted peak", self.predicted_peak),
             ("measured peak", self.measured_peak),
             *((f"  {name}", size) for name, size in self.parts()),
@@ -64,6 +72,8 @@ class MemoryReport:
             ),
             f"  About {self.recompute_share:.0%} of the compiled time is recomputing.",
         ]
+        if self.allocator_settings:
+            lines.append(f"  The budget gave the allocator {self.allocator_settings}.")
         if not self.is_final:
             lines.append("  Steps are being measured from now on: ask again in a few.")
         return "\n".join(lines)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from operator import sub
 from typing import TYPE_CHECKING
 
 from ..joint_graph import Caller
@@ -26,22 +27,24 @@ _MARGIN = 0.01
 
 
 def share_out(
-    timeline: Timeline, census: Census, setting: str, budget: int, penalty: int
+    timeline: Timeline, census: Census, setting: str, budget: int, unused: int
 ) -> dict[Graph, Grant | None]:
-    """penalty is what earlier predictions were too low by."""
+    """unused is what new plans must leave, for fragmentation and for past errors."""
     step = max(budget // _GRID, 1)
     bases = {m: -(-base // step) * step for m, base in timeline.moments(census).items()}
     demands = {g: _demand(g, g.menu, timeline) for g in timeline.calls if g.menu}
     allocation = Allocation(bases, demands)  # type: ignore[arg-type]
     allocation.lower(budget)
     # If the budget cannot be met, plans may as well use what is taken anyway.
-    ceiling = max(budget, allocation.peak, timeline.idle)
-    limit = int(ceiling * (1 - _MARGIN)) - penalty
+    ceiling = max(budget, min(allocation.peak, timeline.peak), timeline.idle)
+    limit = int(ceiling * (1 - _MARGIN)) - unused
     allocation.fill(limit)
 
     # A check takes time. It is not needed if all could take twice as much, and a copy
     # of the weights, under the plans that no budget gives.
-    defaults = {g: Choice(demand.others[-1], 0) for g, demand in demands.items()}
+    defaults = {
+        g: Choice(d.others[-1], range(len(d.calls))) for g, d in demands.items()
+    }
     twice = allocation.peak + census.parameters
     twice += sum(len(d.calls) * d.others[-1].backward for d in demands.values())
     is_roomy = allocation.choices == defaults and twice <= limit
@@ -50,17 +53,21 @@ def share_out(
     rooms = allocation.rooms(limit)
     for graph in filter(rooms.__contains__, demands):
         (forward, backward, held), values = rooms[graph], timeline.values[graph]
-        released = graph.caller.released if graph.caller else ()
+        forward, backward = map(sub, (forward, backward), _unexplained(graph, timeline))
         allowance = Allowance(
             setting,
             peak=backward,
             held=held,
-            caller=Caller(released, backward - forward),
+            caller=(graph.caller or Caller())._replace(
+                forward_extra=backward - forward
+            ),
             room=forward,
             widths=allocation.choices[graph].offer.widths,
             sizes=tuple(zip(map(str, graph.symbols), values)),
         )
-        depths = range(allocation.choices[graph].depth, graph.deepest)
+        if graph.start is not None:
+            allowance = allowance._replace(first=(graph.start.peak, graph.start.calls))
+        depths = allocation.choices[graph].depths
         grants[graph] = Grant(None if is_roomy else allowance, depths)
     return grants
 
@@ -78,7 +85,7 @@ def predict(timeline: Timeline, census: Census) -> Allocation:
     for graph in demands:
         if graph.grant and graph.largest <= graph.reach:
             offer = _figures(graph, graph.grant.allowance, timeline)
-            allocation.take(graph, Choice(offer, graph.grant.depths.start))
+            allocation.take(graph, Choice(offer, graph.grant.depths))
     return allocation
 
 
@@ -98,7 +105,29 @@ def _demand(graph: Graph, menu: Menu, timeline: Timeline) -> Demand:
     least = min(offer.cost for offer in (start, *others))
     default = graph.offer(None, timeline.values[graph])
     others.append(default._replace(cost=least - menu.work / _GRID))
+    forward, backward = _unexplained(graph, timeline)
+    others = [
+        offer._replace(
+            forward=offer.forward + forward, backward=offer.backward + backward
+        )
+        for offer in others
+    ]
     return Demand(start, others, _calls(graph, timeline), not graph.is_under_hooks)
+
+
+def _unexplained(graph: Graph, timeline: Timeline) -> tuple[int, int]:
+    """Return what the first plan took in each pass beyond its simulation.
+
+    If a kernel could not be measured, any other plan may take as much unseen.
+    """
+    if graph.menu is None or not graph.menu.is_estimate:
+        return 0, 0
+    seen = _figures(graph, graph.start, timeline)
+    expected = graph.offer(graph.start, timeline.values[graph])
+    return (
+        max(seen.forward - expected.forward, 0),
+        max(seen.backward - expected.backward, 0),
+    )
 
 
 def _calls(graph: Graph, timeline: Timeline) -> list[int]:

@@ -50,8 +50,8 @@ class Timeline:
         # The highest level at which a batch began, or could next, without that state.
         self._floor = 0
         self.accumulates = False
-        # The most that was seen in use while no call was alive.
-        self.idle = 0
+        # The most that was seen in use, and the same while no call was alive.
+        self.peak = self.idle = 0
         # By graph: its largest call, its calls in a step by depth, and what one leaves
         # behind beyond what its plan holds.
         self.values: dict[Graph, Values] = {}
@@ -61,14 +61,24 @@ class Timeline:
         self.taken: dict[tuple[Graph, Allowance | None, Values, bool], int] = {}
 
     def add_step(
-        self, events: list[Event], readings: Iterable[Reading], census: Census
+        self,
+        events: list[Event],
+        readings: Iterable[Reading],
+        census: Census,
+        has_trials: bool = False,
     ) -> None:
-        """census is from the end of the step."""
+        """census is from the end of the step.
+
+        If kernels were timed in it, it shows nothing of what compiled code takes.
+        """
         state, calls = census.optimizer_state, dict["Graph", Counter[int]]()
         start = floor = 0
         backwards = 1
         for (ran, alive, call), reading in zip(events, readings):
             others = sum(c.graph.held_alone(c.allowance, c.values) for c in alive)
+            if has_trials and (ran is not Ran.EAGER or not alive):
+                reading = reading._replace(high=reading.level)
+            self.peak = max(self.peak, reading.high)
             base, level, start = reading.high - others, start, reading.level
             if call is not None and ran is Ran.FORWARD:
                 if backwards:
@@ -82,11 +92,11 @@ class Timeline:
             if call is not None and call.allowance in call.graph.menus:
                 entry = level - (self._own(call) if ran is Ran.BACKWARD else 0)
                 base = entry - others
-                if reading.is_exact:
-                    key = call.graph, call.allowance, call.values, ran is Ran.BACKWARD
+                key = call.graph, call.allowance, call.values, ran is Ran.BACKWARD
+                if not has_trials:
                     self.taken[key] = max(self.taken.get(key, 0), reading.high - entry)
             if ran is Ran.EAGER and not alive:
-                self.idle = max(self.idle, reading.seen)
+                self.idle = max(self.idle, reading.high)
             elif ran is not Ran.COMPILER:
                 slots = tuple((c.graph, c.depth) for c in alive)
                 running = (call.graph, call.depth) if call else None

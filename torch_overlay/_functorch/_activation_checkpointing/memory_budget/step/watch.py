@@ -14,7 +14,7 @@ from ..joint_graph import Caller
 from ..sizes import tensors_in
 from .census import Census, storages_of, take_census
 from .graphs import Call
-from .meters import meter_for
+from .meters import meter_for, Reading
 from .timeline import Event, Ran
 
 
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
     from ..options import Allowance
     from .graphs import Graph
-    from .meters import Reading
 
 
 class Step(NamedTuple):
@@ -32,10 +31,11 @@ class Step(NamedTuple):
     # At its start and at its end.
     before: Census
     after: Census
+    reserved_before: int
 
     @property
-    def peak(self) -> int:
-        return max(reading.seen for reading in self.readings)
+    def peak(self) -> Reading:
+        return Reading(*map(max, zip(*self.readings)))
 
     @property
     def drift(self) -> int:
@@ -53,11 +53,16 @@ class Watch:
         self._was_alive: tuple[Call, ...] = ()
         self._events: list[Event] = []
         self._readings: list[Reading] = []
-        self._before = self.census
+        self._before, self._reserved_before = self.census, 0
 
     @property
     def is_between_batches(self) -> bool:
         return not self._alive
+
+    def saved_bytes(self, graph: Graph) -> int:
+        """Return what the calls of graph that await their backward pass have saved."""
+        calls = [call for call in self._alive if call.graph is graph]
+        return sum(graph.offer(call.allowance, call.values).held for call in calls)
 
     def count(self, collect: bool = True) -> Any:
         """Take a census, and return the storages. Garbage would make runs differ."""
@@ -75,6 +80,7 @@ class Watch:
         self._events, self._readings, self._before = [], [], self.census
         self._was_alive = tuple(self._alive)
         self.meter.start(self.census.total, storages)
+        self._reserved_before = self.meter.glance().reserved
 
     def end_step(self) -> Step | None:
         """Return it if the meter ran throughout. The next step is measured too."""
@@ -86,7 +92,9 @@ class Watch:
         readings = self._readings + self.meter.read()
         self.meter.stop()
         storages = self.count(collect=False)
-        step = Step(self._events, readings, self._before, self.census)
+        step = Step(
+            self._events, readings, self._before, self.census, self._reserved_before
+        )
         self._begin(storages)
         return step if is_whole and len(readings) == len(step.events) else None
 
@@ -191,5 +199,9 @@ def _learn_caller(call: Call) -> None:
             for k, refs in enumerate(call.outputs)
             if all(_holders(ref) <= own for ref, own in refs)
         ]
-        graph.caller = Caller(tuple(released) if is_plain else ())
+        graph.caller = Caller()
+        if is_plain and call.allowance in graph.menus:
+            sheet = graph.menus[call.allowance].chosen
+            saved = [k for k in released if sheet.scalable.outputs[k] in sheet.plans[0]]
+            graph.caller = Caller(tuple(released), measured=tuple(saved))
         graph.offer.cache_clear()

@@ -130,13 +130,16 @@ class Passes:
         saved = dict(zip(_names(_outputs(self._forward)), results))
         # The caller holds the outputs, and autograd gives up everything else.
         released = self._caller.released if self._caller else ()
+        measured = [results[k] for k in (self._caller.measured if self._caller else ())]
         results = [results[k] for k in range(self._num_outputs) if k not in released]
         args = [
             saved[node.name] if node.name in saved else self._made_up(node.meta["val"])
             for node in _inputs(self._backward)
         ]
         saved.clear()
-        held = ledger.bytes_of([args, results]) - ledger.bytes_of(results)
+        held = ledger.bytes_of([args, results, measured])
+        held -= ledger.bytes_of([results, measured])
+        measured.clear()
         tangents = tangents_of(self._backward.graph)
         results += [
             arg

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from typing import Any, TYPE_CHECKING
+import functools
+from typing import Any, cast, TYPE_CHECKING
 
 import torch
 
@@ -43,15 +44,17 @@ class _Strip(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_With(self, node: ast.With) -> Any:
+        """Of device guards and streams, only the device's index matters."""
         self.generic_visit(node)
         return node.body
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
         name = _called(node.value)
-        is_about_devices = name.startswith("torch.") and name.endswith(
-            (".set_device", ".synchronize")
-        )
-        return ast.Pass() if is_about_devices or name.startswith(_IGNORED) else node
+        if name.startswith("torch.") and name.endswith(".set_device"):
+            cast("ast.Call", node.value).func = ast.Name("set_device", ast.Load())
+        elif name.startswith("torch.") and name.endswith(".synchronize"):
+            return ast.Pass()
+        return ast.Pass() if name.startswith(_IGNORED) else node
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         name = _called(node.value)
@@ -82,20 +85,33 @@ def load(code: str, constants: Mapping[str, Any]) -> Callable[[list[Any]], Any]:
     tree = ast.fix_missing_locations(_Strip().visit(ast.parse(code)))
     names: dict[str, Any] = {"__name__": __name__, "nothing": _Nothing()}
     exec(compile(tree, "<inductor dry run>", "exec"), names)
+    allocator = _Allocator()
     for name in list(names):
         if name.startswith("empty_strided_"):
-            names[name] = _allocator(name.split("_")[2])
+            names[name] = functools.partial(allocator.allocate, name.split("_")[2])
+    names["set_device"] = allocator.set_device
     names |= constants
     names["reinterpret_tensor"] = _reinterpret
     call: Callable[[list[Any]], Any] = names["call"]
     return call
 
 
-def _allocator(device: str) -> Callable[..., torch.Tensor]:
-    def allocate(size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty_strided(size, stride, dtype=dtype, device=device)
+class _Allocator:
+    """Makes fake tensors on the device that the code has selected."""
 
-    return allocate
+    def __init__(self) -> None:
+        self._index: int | None = None
+
+    def set_device(self, index: int) -> None:
+        self._index = index
+
+    def allocate(
+        self, kind: str, size: Any, stride: Any, dtype: torch.dtype
+    ) -> torch.Tensor:
+        device = (
+            kind if kind == "cpu" or self._index is None else f"{kind}:{self._index}"
+        )
+        return torch.empty_strided(size, stride, dtype=dtype, device=device)
 
 
 def _reinterpret(x: torch.Tensor, size: Any, stride: Any, offset: Any = 0) -> Any:

@@ -1,0 +1,19 @@
+"""These need a CUDA build of torch, and a card or the null GPU: `run.py test-cuda`."""
+
+import gc
+
+import pytest
+
+import torch
+
+
+@pytest.fixture(autouse=True)
+def empty_card():
+    yield
+    torch.compiler.set_memory_budget(None)
+    torch._dynamo.reset()
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    torch.cuda.reset_peak_memory_stats()

@@ -1,0 +1,131 @@
+"""An ordinary training loop, in its own process, on a card of a given size.
+
+The loop knows nothing of the budget, which comes from TORCH_MEMORY_BUDGET.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import traceback
+import warnings
+from typing import Any
+
+import null_gpu
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+
+from .cuda_models import build, Job
+
+
+# The shares of the longest length that successive batches have, if lengths vary.
+_SHARES = (0.5, 0.25, 0.75, 0.375, 1, 0.625, 0.875, 1, 1, 1)
+
+
+@dataclasses.dataclass
+class Outcome:
+    losses: list[float] = dataclasses.field(default_factory=list)
+    # The most over all steps, and what the last step allocated.
+    reserved: int = 0
+    last_peak: int = 0
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    # From the report.
+    report: str = ""
+    predicted_peak: int = 0
+    recompute_share: float = 0
+    # The error with its notes, if the run ran out of memory.
+    error: str = ""
+
+
+def where() -> str:
+    if null_gpu.is_active():
+        return "the null GPU, which counts bytes but computes no values"
+    return f"a real card, {torch.cuda.get_device_name()}"
+
+
+def launch(job: Job, has_budget: bool) -> Outcome:
+    variables = os.environ | {"TORCH_MEMORY_BUDGET": f"{job.limit}GB" * has_budget}
+    command = [sys.executable, "-m", __spec__.name, json.dumps(dataclasses.asdict(job))]
+    done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True)
+    return Outcome(**json.loads(done.stdout.splitlines()[-1]))
+
+
+def _wrap(module: Any, blocks: list[Any], how: str) -> Any:
+    if null_gpu.is_active():
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        # Rank 0 of 8, whose peers are imaginary.
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+    else:
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    if how == "ddp":
+        ddp = torch.nn.parallel.DistributedDataParallel(module, init_sync=False)
+        if null_gpu.is_active():
+            _do_without_values(ddp)
+        return ddp
+    from torch.distributed.fsdp import fully_shard
+
+    for part in (*blocks, module):
+        fully_shard(part)
+    return module
+
+
+def _do_without_values(ddp: Any) -> None:
+    """DDP would read its new buckets' order from the card, and sums from its peers."""
+    ddp.register_comm_hook(None, noop_hook)
+    type(ddp.reducer)._rebuild_buckets = lambda reducer: False
+
+
+def train(job: Job, outcome: Outcome) -> None:
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        module, blocks, loss_of = build(job)
+    module.train()
+    for block in blocks if job.compile != "model" else ():
+        block.compile()
+    if job.wrap:
+        module = _wrap(module, blocks, job.wrap)
+    trained = [p for p in module.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 1e-4, fused=True)
+    if job.compile == "model":
+        module = torch.compile(module)
+    scaler = torch.amp.GradScaler(enabled=job.autocast == "float16")
+    dtype = getattr(torch, job.autocast or "bfloat16")
+    for step in range(job.steps):
+        torch.cuda.reset_peak_memory_stats()
+        share = _SHARES[step % len(_SHARES)] if job.varies else 1
+        for _ in range(job.accumulate):
+            with torch.autocast("cuda", dtype, enabled=bool(job.autocast)):
+                loss = loss_of(module, int(share * job.length))
+            scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        outcome.losses.append(loss.item())
+        outcome.last_peak = torch.cuda.max_memory_allocated()
+        outcome.reserved = max(outcome.reserved, torch.cuda.max_memory_reserved())
+
+
+def main() -> None:
+    job, outcome = Job(**json.loads(sys.argv[1])), Outcome()
+    total = torch.cuda.get_device_properties().total_memory
+    torch.cuda.set_per_process_memory_fraction(min(job.limit * 1e9 / total, 1.0))
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            train(job, outcome)
+        except torch.OutOfMemoryError as error:
+            outcome.error = "".join(traceback.format_exception_only(error))
+    outcome.warnings = [str(w.message) for w in caught if "budget" in str(w.message)]
+    if os.environ.get("TORCH_MEMORY_BUDGET"):
+        report = torch.compiler.memory_report()
+        outcome.report, outcome.predicted_peak = str(report), report.predicted_peak or 0
+        outcome.recompute_share = report.recompute_share
+    print(json.dumps(dataclasses.asdict(outcome)))
+
+
+if __name__ == "__main__":
+    main()
