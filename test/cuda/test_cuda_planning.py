@@ -40,6 +40,7 @@ from torch._functorch._activation_checkpointing.memory_budget.split.program impo
 )
 from torch._inductor.utils import fresh_cache
 from torch.nn.attention.flex_attention import flex_attention
+from torch.utils.checkpoint import checkpoint
 
 
 aten = torch.ops.aten
@@ -57,13 +58,13 @@ def step(net, x, budget, backend="inductor", forward=None, **settings):
         for _ in range(2):
             net.zero_grad()
             torch.manual_seed(1)
-            torch.cuda.reset_peak_memory_stats()
-            start = torch.cuda.memory_allocated()
+            torch.cuda.reset_peak_memory_stats(x.device)
+            start = torch.cuda.memory_allocated(x.device)
             forward(x).sum().backward()
-    peak = torch.cuda.max_memory_allocated() - start
+    peak = torch.cuda.max_memory_allocated(x.device) - start
     assert said == []
     gradients = torch.cat([p.grad.flatten().float() for p in net.parameters()])
-    return gradients, torch.cuda.default_generators[0].get_offset(), peak
+    return gradients, torch.cuda.default_generators[x.device.index].get_offset(), peak
 
 
 @contextlib.contextmanager
@@ -98,6 +99,66 @@ def test_gradients_are_those_of_no_budget(make, backend):
     net, x = make()
     want, got = (step(net, x, budget, backend)[0] for budget in (None, 0.65))
     assert (got - want).norm() < 2e-2 * want.norm()
+
+
+def test_the_scripts_own_checkpoints_with_dropout():
+    net, x = blocks(2, 0.1)
+
+    def forward(x):
+        for block in net:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x
+
+    assert step(net, x, 500 * MB, forward=forward)[2] <= 500 * MB
+
+
+@torch.library.custom_op("test_cuda_planning::attention", mutates_args=())
+def untagged(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
+    """As flash-attn does, it draws with no tag, and returns what its backward needs."""
+    out, sums, *_, seed, offset, _ = aten._scaled_dot_product_flash_attention(
+        q, k, v, 0.1
+    )
+    return [out.contiguous(), sums, seed.long(), offset.long()]
+
+
+@untagged.register_fake
+def _(q, k, v):
+    sums = q.new_empty(q.shape[:-1], dtype=torch.float32)
+    return [
+        q.new_empty(q.shape),
+        sums,
+        *(q.new_empty(s, dtype=torch.int64) for s in (2, ())),
+    ]
+
+
+def untagged_backward(ctx, gradients):
+    q, k, v, out, sums, seed, _ = ctx.saved_tensors
+    common = gradients[0] * out * (sums[..., None] + seed[0]).to(out.dtype)
+    return common * q, common * k, common * v
+
+
+untagged.register_autograd(
+    untagged_backward,
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs, *output),
+)
+
+
+@pytest.mark.parametrize("device", range(min(torch.cuda.device_count(), 2)))
+def test_an_untagged_attention_reaches_the_memory_of_checkpoints(device):
+    net, x = blocks(4, device=f"cuda:{device}")
+    for block in net:
+        block.attend = lambda *qkv: untagged(*qkv)[0]
+
+    def checkpointed(x):
+        for block in net:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x
+
+    _, _, by_hand = step(net, x, None, "eager", checkpointed)
+    _, want, _ = step(net, x, None, "eager")
+    _, got, peak = step(net, x, by_hand, activation_peak_memory_split_rows=False)
+    assert got == want > 0
+    assert peak <= by_hand
 
 
 def test_the_profile_estimator_times_kernels_on_the_card():

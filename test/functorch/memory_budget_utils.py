@@ -2,6 +2,7 @@
 """Compiles one training step and reports how the partitioner split it."""
 
 import itertools
+import os
 import re
 import warnings
 from types import SimpleNamespace
@@ -15,6 +16,13 @@ from torch.utils import _pytree as pytree, flop_counter
 
 EXACT = "dp_knapsack_sliding_hirschberg"
 BACKENDS = ["aot_eager", "inductor"]
+
+os.environ["TORCH_MEMORY_BUDGET_STRICT"] = "1"
+
+
+def lenient():
+    """For the tests of what a user gets when planning fails."""
+    return mock.patch.dict(os.environ, TORCH_MEMORY_BUDGET_STRICT="0")
 
 
 class BudgetTestCase(common_utils.TestCase):
@@ -58,12 +66,14 @@ def train_step(
     in the partitioner's measure.
     """
     step = SimpleNamespace(backward_ops=[], saved=[], size=0, held=0, graphs=0)
-    choose = partitioners.choose_saved_values_set
+    choose, seen = partitioners.choose_saved_values_set, []
     extract = partitioners._extract_fwd_bwd_modules
     reorder = partitioners.reordering_to_mimic_autograd_engine
 
     def spy_choose(graph, node_info, *args, **kwargs):
-        step.size -= sum(map(partitioners._size_of, node_info.inputs))
+        if graph not in seen:
+            seen.append(graph)
+            step.size -= sum(map(partitioners._size_of, node_info.inputs))
         return choose(graph, node_info, *args, **kwargs)
 
     def spy_extract(joint, saved, *args, **kwargs):

@@ -1,4 +1,7 @@
 # Owner(s): ["module: functorch"]
+import contextlib
+import operator
+
 from memory_budget_utils import (
     BACKENDS,
     BudgetTestCase,
@@ -20,11 +23,37 @@ from torch.testing._internal.common_utils import (
 from torch.utils.checkpoint import checkpoint
 
 
+# Without the patch this is missing, and each test must then fail by itself.
+with contextlib.suppress(ImportError):
+    from torch._functorch._activation_checkpointing.memory_budget.rules import known_ops
+
+
 own_generator = torch.Generator()
 library = torch.library.Library("test_memory_budget_random", "FRAGMENT")
 library.define("noise(Tensor x) -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
 library.impl("noise", lambda x: torch.rand(x.shape, generator=own_generator), "CPU")
 library.impl("noise", torch.empty_like, "Meta")
+
+
+@torch.library.custom_op("test_memory_budget_random::untagged", mutates_args=())
+def untagged(x: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """It draws without saying so, as flash-attn does, and relies on strides."""
+    if x.stride(0) != 1:
+        raise ValueError("x must be transposed")
+    return scale * torch.rand(x.shape), torch.rand(())
+
+
+untagged.register_fake(lambda x, scale: (x.new_empty(x.shape), x.new_empty(())))
+
+
+@torch.library.custom_op("test_memory_budget_random::fill", mutates_args=("x",))
+def fill(x: torch.Tensor) -> None:
+    x.uniform_()
+
+
+def filled(h):
+    fill(noise := torch.empty_like(h))
+    return h * noise
 
 
 def attention(h):
@@ -51,6 +80,8 @@ RANDOM_OPS = {
     "rrelu": lambda h: F.rrelu(h, training=True),
     "attention": attention,
     "custom_op": lambda h: h * torch.ops.test_memory_budget_random.noise(h.detach()),
+    "untagged": lambda h: h * untagged(h.detach().cos().T, 2.0)[0].T,
+    "untagged_in_place": filled,
     "cond": in_cond,
     "beside_checkpoint": lambda h: F.dropout(
         checkpoint(F.dropout, h, use_reentrant=False)
@@ -96,6 +127,23 @@ class TestRandomOps(BudgetTestCase):
         with torch._inductor.config.patch(fallback_random=fallback_random):
             plans = [(0.0, "dp"), (0.2, EXACT)]
             self.check(net, plans, mlp_args((8, 32)), backend="inductor")
+
+    @parametrize("backend", BACKENDS)
+    def test_an_untagged_op_is_replayed_from_a_state(self, backend):
+        net, args = net_with(RANDOM_OPS["untagged"]), mlp_args((8, 64, 64), rows=512)
+        self.check(net, [(0.0, "dp")], args, backend=backend)
+        step = train_step(net, args, 0.0, backend=backend)
+        self.assertEqual(step.held, 2 * torch.get_rng_state().nbytes)
+
+    def test_every_op_that_takes_a_generator_is_known_to_draw(self):
+        for name in torch._C._dispatch_get_all_op_names():
+            namespace, _, rest = name.partition("::")
+            packet, _, overload = rest.partition(".")
+            if namespace in ("aten", "prims") and not packet.startswith("__"):
+                op = operator.attrgetter(f"{namespace}.{packet}")(torch.ops)
+                op = getattr(op, overload or "default")
+                if any("Generator" in str(x.type) for x in op._schema.arguments):
+                    self.assertTrue(known_ops._is_seeded(op), name)
 
     def test_inductor_is_known_through_a_custom_partitioner(self):
         class Custom(CustomPartitionerFn):

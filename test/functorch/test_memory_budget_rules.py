@@ -1,4 +1,5 @@
 # Owner(s): ["module: functorch"]
+import contextlib
 import functools
 import unittest
 from unittest import mock
@@ -29,6 +30,11 @@ from torch.utils.checkpoint import (
     CheckpointPolicy,
     create_selective_checkpoint_contexts,
 )
+
+
+# Without the patch this is missing, and each test must then fail by itself.
+with contextlib.suppress(ImportError):
+    from torch._functorch._activation_checkpointing.memory_budget.rules import recompute
 
 
 PLANS = [(0.0, "dp"), (0.0, EXACT), (0.02, "greedy"), (0.4, "dp"), (0.9, EXACT)]
@@ -133,7 +139,7 @@ class TestRecomputeRules(BudgetTestCase):
     @parametrize("backend", BACKENDS)
     def test_saves_a_copy_of_the_buffer_when_that_is_least(self, backend):
         def net(x, weights, buffer):
-            loss = mlp(x * buffer.cos() + buffer.sin(), weights)
+            loss = mlp(x * buffer.cos() + buffer.sin(), weights) + mlp(x, weights)
             buffer.add_(1)
             return loss
 
@@ -176,9 +182,71 @@ class TestRecomputeRules(BudgetTestCase):
                 got = gradients(torch.compile(net, backend=backend))
             self.assertEqual(got, gradients(net))
 
-    def test_only_buffers_are_copied(self):
+    def test_only_what_the_default_plan_does_not_read_is_copied(self):
+        # The center and the frozen bias, but not the scale or the trained bias.
         step = train_step(Centered(), mlp_args()[:1], 0.0)
-        self.assertEqual(sum("clone" in name for name in step.saved), 1)
+        self.assertEqual(sum("clone" in name for name in step.saved), 2)
+
+    @parametrize("backend", BACKENDS)
+    @parametrize("edited", ["input", "leaf", "output", "teacher"])
+    def test_a_tensor_edited_between_the_passes(self, edited, backend):
+        torch.manual_seed(0)
+        first, second, teacher = (torch.nn.Linear(16, 16) for _ in range(3))
+        teacher.requires_grad_(False)
+        data = torch.randn(128, 16)
+
+        def net(x):
+            wide = first(x.cumsum(0) / 8).repeat(1, 4)
+            with torch.no_grad():
+                target = teacher(x)
+            h = second(wide.sigmoid()[:, :16].repeat(8, 1).relu())
+            return (h * target.repeat(8, 1)).sin().sum(), wide[:, :16] * 2
+
+        def gradients(budget, edit):
+            torch._dynamo.reset()
+            leaf = data.clone().requires_grad_()
+            x = leaf if edited == "leaf" else leaf.clone()
+            with config.patch(activation_memory_budget=budget):
+                loss, output = torch.compile(net, backend=backend)(x)
+            tensor = {"output": output, "teacher": teacher.weight}.get(edited, x)
+            tensor.data.mul_(edit)
+            found = torch.autograd.grad(loss, [leaf, first.weight, second.weight])
+            tensor.data.div_(edit)
+            return found
+
+        want = gradients(1.0, 1)
+        for budget in (1.0, 0.0, 0.3):
+            self.assertEqual(
+                gradients(budget, 2), want, f"at {budget}", atol=1e-3, rtol=1e-4
+            )
+
+    @parametrize("autocast", [False, True])
+    def test_frozen_weights_that_gradients_pass_through_are_not_copied(self, autocast):
+        layers = [torch.nn.Linear(16, 16, bias=False) for _ in range(3)]
+        model = torch.nn.Sequential(*layers).requires_grad_(False)
+
+        def net(x):
+            with torch.autocast("cpu", enabled=autocast):
+                return model(x).float().sin().sum()
+
+        x = torch.randn(128, 16, requires_grad=True)
+        step = train_step(net, (x,), 0.0)
+        # That is the input, which the default plan does not read, or a cast of it.
+        self.assertEqual(len([name for name in step.saved if "primals" not in name]), 1)
+
+    def test_the_ops_that_are_said_to_mutate_do(self):
+        x, aten = torch.randn(8, 4), torch.ops.aten
+        for op, run in {
+            aten.native_batch_norm.default: lambda op, stats: op(
+                x, None, None, *stats, True, 0.1, 1e-5
+            ),
+            aten.batch_norm_update_stats.default: lambda op, stats: op(x, *stats, 0.1),
+        }.items():
+            stats = torch.zeros(4), torch.ones(4)
+            run(op, stats)
+            self.assertTrue(stats[0].any() and not op._schema.is_mutable)
+            node = torch.fx.Graph().call_function(op)
+            self.assertTrue(recompute._has_side_effects(node, False))
 
     @parametrize("budget,solver", PLANS)
     def test_must_save_an_op_with_several_results(self, budget, solver):
@@ -208,7 +276,10 @@ class TestRecomputeRules(BudgetTestCase):
         )
 
     def test_saves_no_copy_when_less_will_do(self):
-        step = train_step(reads_view_then_updates, buffer_args(), 0.0)
+        def net(x, weights, buffer):
+            return mlp(x, weights) + reads_view_then_updates(x, weights, buffer)
+
+        step = train_step(net, buffer_args(), 0.0)
         self.assertEqual(step.held, 16 * 4)
 
     def test_updated_input_that_requires_grad(self):

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from xml.etree import ElementTree
 
-from memory_budget_utils import BudgetTestCase, count, train_step
+from memory_budget_utils import BudgetTestCase, count, lenient, train_step
 
 import torch
 from torch import nn
@@ -91,6 +91,7 @@ class TestReport(BudgetTestCase):
                 (count(step, "aten.mm") - 16) / 8, float(row["recomputed_share"])
             )
 
+    @lenient()
     def test_a_folder_that_cannot_be_made(self):
         with tempfile.NamedTemporaryFile() as file:
             for folder in (file.name, f"{file.name}/below", "nul\0", 7):

@@ -12,6 +12,7 @@ from memory_budget_utils import (
     BudgetTestCase,
     count,
     failing_flop_formula,
+    lenient,
     mlp,
     mlp_args,
     train_step,
@@ -215,10 +216,13 @@ class TestPeakBudget(PeakTestCase):
 
     def test_is_as_good_as_checkpoints_and_stock_budgets(self):
         wrapped = functools.partial(checkpoint, block, use_reentrant=False)
-        rivals = [measured_step(functools.partial(stack, block=wrapped), stack_args())]
-        rivals += [measured_step(stack, stack_args(), budget=b) for b in (0.05, 0.3)]
+        args = stack_args()
+        # Or else the default plan would not read it, and ours must copy it.
+        args[0].requires_grad_()
+        rivals = [measured_step(functools.partial(stack, block=wrapped), args)]
+        rivals += [measured_step(stack, args, budget=b) for b in (0.05, 0.3)]
         for rival in rivals:
-            step = measured_step(stack, stack_args(), rival.peak)
+            step = measured_step(stack, args, rival.peak)
             self.assertEqual(step.warnings, [])
             self.assertLessEqual(count(step, "aten.mm"), count(rival, "aten.mm"))
 
@@ -269,6 +273,14 @@ class TestPeakBudget(PeakTestCase):
             self.assertEqual(a.grad, torch.ones(4, 4))
             self.assertNotIn("could not be planned", str([w.message for w in caught]))
 
+    def test_a_failure_to_plan_is_an_error_in_strict_mode(self):
+        with (
+            mock.patch.object(planner, "find_frontier", side_effect=KeyError("why")),
+            self.assertRaisesRegex(Exception, "KeyError: 'why'"),
+        ):
+            train_step(stack, stack_args(2), activation_peak_memory_budget=0.5)
+
+    @lenient()
     def test_a_flop_formula_that_raises(self):
         with failing_flop_formula(torch.ops.aten.mm):
             step = train_step(stack, stack_args(), activation_peak_memory_budget=0.6)
@@ -304,6 +316,7 @@ class TestPeakBudget(PeakTestCase):
                 run.forward(torch.empty(1 << 20, 1 << 16))
         self.assertRegex(*run.warnings, "is an estimate, because the tensors are fake")
 
+    @lenient()
     def test_a_failure_to_plan_costs_only_a_warning(self):
         with mock.patch.object(planner, "find_frontier", side_effect=KeyError("why")):
             step = train_step(stack, stack_args(2), activation_peak_memory_budget=0.5)
@@ -312,6 +325,7 @@ class TestPeakBudget(PeakTestCase):
         self.assertEqual(step.grads, train_step(stack, stack_args(2)).grads)
 
     @torch._inductor.config.patch(fx_graph_cache=True, fx_graph_remote_cache=False)
+    @lenient()
     def test_a_cache_hit_repeats_a_failure_to_plan(self):
         def warnings_and_hits():
             counters.clear()

@@ -2,7 +2,7 @@
 import contextlib
 from unittest import mock
 
-from memory_budget_utils import failing_flop_formula
+from memory_budget_utils import failing_flop_formula, lenient
 from peak_memory_utils import peak_of, PeakTestCase
 
 import torch
@@ -136,6 +136,7 @@ class TestPrices(PeakTestCase):
         self.assertGreater(small.cost, 0)
         self.assertEqual(large.cost, 10 * small.cost)
 
+    @lenient()
     def test_ops_without_a_formula_are_expensive(self):
         x = torch.randn(32, 32)
         matmul = price_of(torch.mm, x, x)

@@ -62,6 +62,7 @@ def with_planner(examine, dynamic=False):
         tools, shapes = Partitioner(*TOOLS), find_shapes(graph)
         stock = tools.choose(graph, node_info, 1)
         rules = partitioners._recompute_rules(graph, node_info)
+        rules.joint.default_plan = stock
         model = GraphModel(rules, Eager(shapes.sizes, Scratch(True), 1, True), None)
         options = Options(None, 1, "flops", True, True, ())
         examine(Planner(model, Splitter(rules, 1, 1, tools), stock, options, tools))

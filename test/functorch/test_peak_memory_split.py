@@ -219,6 +219,42 @@ class TestSplitting(PeakTestCase):
         self.assertIn("constant_pad_nd", body.call_args.args[0])
         self.assertRightGradients(run, tokens)
 
+    def test_a_bit_cast_is_not_taken_for_a_reshape(self):
+        class Rounding(LanguageModel):
+            def forward(self, tokens):
+                h = self.embed(tokens) @ self.embed.weight.T
+                bits = h.detach().view(torch.int32)
+                return (h * (bits - bits % (1 << 20)).view(h.dtype).tanh()).mean()
+
+        run, tokens = split_run(Rounding(0), 0), torch.randint(2048, (256,))
+        run.peak(tokens)
+        self.assertRightGradients(run, tokens)
+
+    @parametrize("backend", ["aot_eager", slow("inductor")])
+    def test_a_batch_with_no_labels_gives_gradients_of_zero(self, backend):
+        program = Program(plainest(HEAD, reduction="sum", bias=True))
+        tokens, labels = program.arguments(3, 37)
+        run = split_run(program, 0, backend)
+        with run.listening(), splitting_everything(), counting_loops() as loops:
+            (run.forward(tokens, labels.fill_(-100))[0] / 0).backward()
+        self.assertEqual(len(loops), 1)
+        for layer in (program.embed, program.out):
+            self.assertEqual(layer.weight.grad, torch.zeros_like(layer.weight))
+
+    def test_a_batch_of_gradients(self):
+        program = Program(plainest(HEAD, returns="used"), [plainest(MLP)]).double()
+        args, run = program.arguments(3, 37), split_run(program, 0)
+        incoming = torch.randn(2, 3, 37, 96, dtype=torch.float64)
+
+        def gradients(logits):
+            weight = program.embed.weight
+            return torch.autograd.grad(logits, weight, incoming, is_grads_batched=True)
+
+        with run.listening(), splitting_everything(), counting_loops() as loops:
+            got = gradients(run.forward(*args)[1])
+        self.assertEqual(len(loops), 2 + 2 * 2)
+        self.assertEqual(got, gradients(program(*args)[1]))
+
     def test_is_only_for_a_peak_budget_that_needs_it(self):
         net, tokens = LanguageModel(), torch.randint(2048, (1024,))
         for make in (

@@ -19,6 +19,9 @@ with contextlib.suppress(ImportError):
     from torch._functorch._activation_checkpointing.memory_budget.joint_graph import (
         JointGraph,
     )
+    from torch._functorch._activation_checkpointing.memory_budget.rules.recompute import (
+        RecomputeRules,
+    )
     from torch._functorch._activation_checkpointing.memory_budget.sizes import Sizes
     from torch._functorch._activation_checkpointing.memory_budget.split.regions import (
         is_widening,
@@ -58,15 +61,17 @@ class TestRowRewrite(BudgetTestCase):
 
         def spy(graph, node_info, memory_budget):
             joint = JointGraph(graph, node_info, partitioners._size_of)
+            joint.default_plan = choose(graph, node_info, memory_budget)
+            rules = RecomputeRules(joint, False)
             whole, split = (
-                Rewrite(joint, 1 + bool(program.head["returns"]), ()) for _ in "ab"
+                Rewrite(rules, 1 + bool(program.head["returns"])) for _ in "ab"
             )
             for seed in filter(is_widening, node_info.required_fw_nodes):
                 if split.copy_of(seed).users:
                     if (region := split.region(seed)).is_worth_splitting():
                         split.split(region, Sizes())
             found.extend([whole, split])
-            return choose(graph, node_info, memory_budget)
+            return joint.default_plan
 
         torch._dynamo.reset()
         with (

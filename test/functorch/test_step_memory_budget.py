@@ -9,7 +9,7 @@ import unittest
 import warnings
 from unittest import mock
 
-from memory_budget_utils import our_warnings, slow
+from memory_budget_utils import lenient, our_warnings, slow
 from peak_memory_utils import Blocks, LanguageModel, peak_of, PeakTestCase, Run
 
 import torch
@@ -260,6 +260,7 @@ class TestStepBudget(PeakTestCase):
         self.assertIn("more than was predicted", *run.warnings)
         self.assertLessEqual(run.peak(), run.budget)
 
+    @lenient()
     def test_a_failure_to_plan_costs_only_time(self):
         run = Training(by_block(Blocks(6)))
         with mock.patch.object(governor, "share_out", side_effect=KeyError("oh")):

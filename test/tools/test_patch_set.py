@@ -128,9 +128,9 @@ def test_what_the_released_version_applied(tmp_path, git, then):
 
 def test_imports_run_one_way():
     """A part may import only those listed before it. Few may read config."""
-    order = """solver knapsack joint_graph mark sizes device compiles gradients promise
-    rules stock_settings saved_budget options costs backends peak split shapes
-    report commitment config pipeline step
+    order = """solver knapsack strict op_text joint_graph mark sizes device compiles
+    gradients promise rules stock_settings saved_budget options costs backends peak
+    split shapes report commitment config pipeline step
     """.split()  # noqa: SIM905
     top = PATCH_SET.root / "torch_overlay/_functorch"
     for file in top.glob("*/*/**/*.py"):

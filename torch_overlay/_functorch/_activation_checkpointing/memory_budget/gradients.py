@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
+from torch._C._functorch import is_legacy_batchedtensor
 
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class Gradients(NamedTuple):
             is_boxed = isinstance(args[0], list)
             gradients = args[0] if is_boxed else list(args)
             for k, (shape, dtype, device) in ctx.output_types.items():
-                if k in self.optional:
+                if k in self.optional and not _is_batched(gradients[k]):
                     token = torch.zeros((), dtype=dtype, device=device)
                     if gradients[k] is not None:
                         on_gradient(gradients[k].nbytes)
@@ -64,6 +65,10 @@ class Gradients(NamedTuple):
         return spared
 
 
+def _is_batched(x: torch.Tensor | None) -> bool:
+    return x is not None and is_legacy_batchedtensor(x)
+
+
 def given_gradient(x: torch.Tensor) -> torch.Tensor | None:
-    """Compiled autograd passes the gradient itself."""
+    """Compiled autograd, and a batch of gradients, pass the gradient itself."""
     return x if x.dim() else getattr(x, "gradient", None)

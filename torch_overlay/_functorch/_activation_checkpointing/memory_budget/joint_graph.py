@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any, NamedTuple, TYPE_CHECKING, TypeVar
 
@@ -67,6 +68,17 @@ class JointGraph:
         result: _T = self._analyses[kind, options]
         return result
 
+    def inherit(self, kind: Callable[..., object], original: JointGraph) -> None:
+        """Use original's analysis of this kind for this graph, a rewritten copy."""
+        self._analyses[kind, ()] = original.analysis(kind)
+
+    @functools.cached_property
+    def default_plan(self) -> list[fx.Node]:
+        """What the partitioner saves with no budget of any kind."""
+        from ...partitioners import choose_saved_values_set
+
+        return choose_saved_values_set(self.graph, self.node_info, 1)
+
     def take_over(self, other: JointGraph) -> None:
         """Put a rewritten copy in this graph's place, as the partitioner sees it."""
         module: Any = self.graph.owning_module
@@ -77,6 +89,7 @@ class JointGraph:
     def forget(self) -> None:
         """Call after changing the graph."""
         self._analyses.clear()
+        vars(self).pop("default_plan", None)
 
     @property
     def backend(self) -> str:
@@ -150,6 +163,20 @@ def viewed_node(node: fx.Node) -> fx.Node | None:
     ):
         return base
     return None
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    """Return the node that makes the memory of node, which may be a view."""
+    while (base := viewed_node(node)) is not None:
+        node = base
+    return node
+
+
+def with_views(nodes: Iterable[fx.Node]) -> OrderedSet[fx.Node]:
+    found = list(nodes)
+    for node in found:
+        found += [user for user in node.users if viewed_node(user) is node]
+    return OrderedSet(found)
 
 
 def does_work(node: fx.Node) -> bool:

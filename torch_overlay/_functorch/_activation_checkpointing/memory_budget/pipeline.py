@@ -30,9 +30,13 @@ from .peak.splitting import Splitter
 from .promise import Promise
 from .report import messages, table, text
 from .rules.collective_order import fix_collectives_in_place
-from .rules.recompute import is_collective, RecomputeRules
+from .rules.editable import Editable
+from .rules.known_ops import is_collective
+from .rules.recompute import RecomputeRules
 from .shapes.bounds import find_shapes
+from .split import batching  # noqa: F401
 from .split.family import Family, Member
+from .strict import is_strict
 
 
 if TYPE_CHECKING:
@@ -67,6 +71,8 @@ def plan_memory(
         joint.forget()
         rules = joint.analysis(RecomputeRules, False)
         stock = partitioner.choose(joint.graph, joint.node_info, memory_budget)
+    if memory_budget == 1:
+        joint.default_plan = stock
 
     if budget is None:
         may_fail = _may_fail("There is no report on this graph")
@@ -192,6 +198,7 @@ def _family(
         return Planner(model, splitter, stock, options, partitioner, *more)
 
     def rewritten(joint: JointGraph, known: list[Buffers]) -> Planner:
+        joint.inherit(Editable, rules.joint)
         stock = partitioner.choose(joint.graph, joint.node_info, options.memory_budget)
         return planner_of(joint.analysis(RecomputeRules, False), stock, True, known)
 
@@ -244,5 +251,7 @@ def _may_fail(
     except Warning:
         raise
     except Exception as error:
+        if is_strict():
+            raise
         log.debug("%s", consequence, exc_info=True)
         say(f"{consequence} ({type(error).__name__}: {error}).")

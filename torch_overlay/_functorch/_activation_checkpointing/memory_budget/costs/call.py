@@ -110,6 +110,10 @@ def build(value: Any, make: Callable[[Operand], Any]) -> Any:
     return make(value) if isinstance(value, Operand) else value
 
 
+def frozen(value: Any) -> Any:
+    return tuple(map(frozen, value)) if isinstance(value, (list, tuple)) else value
+
+
 def leaves(value: Any) -> list[Any]:
     if not isinstance(value, tuple):
         return [value]

@@ -10,6 +10,7 @@ import torch
 from torch.utils import flop_counter
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..strict import is_strict
 from .call import build
 
 
@@ -40,6 +41,8 @@ def flops(call: Call) -> int:
                 result = build(call.result, _on_meta)
                 return int(registry[op](*args, **kwargs, out_val=result))
         except Exception:
+            if is_strict():
+                raise
             log.debug("The FLOP formula of %s failed", call.op, exc_info=True)
             return guess_flops(call)
     name = getattr(op, "__name__", "")

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..device import allocator
 from ..device.peaks import has_statistics, PeakFollower
+from ..strict import is_strict
 from .safe_arguments import made_up_arguments, may_run
 
 
@@ -71,7 +72,12 @@ def _try(call: Call, observe: Callable[[Callable[[], Any]], _T]) -> _T | None:
                 stack.enter_context(_fork_rng(call.device))
             args, kwargs = made_up_arguments(call)
             return observe(lambda: call.op(*args, **kwargs))
-    except Exception:
+    except Exception as error:
+        # A kernel may well refuse made-up values, or find no room.
+        if is_strict() and not isinstance(
+            error, (RuntimeError, ValueError, IndexError, MemoryError)
+        ):
+            raise
         log.debug("Could not run %s", call, exc_info=True)
         return None
 

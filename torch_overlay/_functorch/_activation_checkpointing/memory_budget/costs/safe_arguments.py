@@ -10,7 +10,7 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 
-from ..rules.recompute import is_collective
+from ..rules.known_ops import is_collective
 from .call import leaves
 
 

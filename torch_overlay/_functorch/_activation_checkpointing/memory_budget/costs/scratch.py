@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils._ordered_set import OrderedSet
 
-from ..joint_graph import does_work, subgraphs_of, viewed_node
+from ..joint_graph import base_of, does_work, subgraphs_of
+from ..rules import replay
 from ..sizes import tensors_in
-from .call import Call
+from .call import Call, frozen
 from .kernels import measure_usage, Usage
 from .scratch_formulas import estimate_scratch, has_exact_formula
 
@@ -51,6 +52,10 @@ class Scratch:
         """Return what call allocates beyond result_bytes, the size of new results."""
         if call.op in self.declared:
             return Usage(self.declared[call.op](call), 0)
+        if call.op is replay.with_rng_state:
+            _, tensors, sizes, text = call.args
+            op, args, named = replay.parse(text).bind([*tensors, *sizes])
+            call = Call(op, frozen(args), frozen([*named.items()]), call.result)
         if call.op in _MATMULS_WITH_OUT:
             # The same kernel as without out=, which has probably been run already.
             kwargs = tuple(pair for pair in call.kwargs if pair[0] != "out")
@@ -96,9 +101,7 @@ def peak_of_graph(graph: fx.Graph, sizes: Sizes, scratch: Scratch) -> int:
     peak = 0
     for node in reversed(graph.nodes):
         for arg in node.all_input_nodes:
-            while (base := viewed_node(arg)) is not None:
-                arg = base
-            if arg.op == "call_function":
+            if (arg := base_of(arg)).op == "call_function":
                 alive.setdefault(arg, sizes.nbytes(arg.meta.get("val")))
         if does_work(node):
             made = alive.setdefault(node, sizes.nbytes(node.meta.get("val")))

@@ -85,6 +85,7 @@ class GraphModel:
         sim.outputs = self.buffers_of(outputs[:num_fwd_outputs])
         sim.gradients = self.buffers_of(gradients)
         sim.required = self.buffers_of(least).union(self._states)
+        sim.editable = self.buffers_of(rules.editable_outputs)
         sim.saveable = frozenset(
             b
             for b, node in enumerate(self.buffer_nodes)
@@ -92,6 +93,7 @@ class GraphModel:
             and isinstance(node.meta.get("val"), torch.Tensor)
             and node not in self._backward_only
             and not is_checkpointed(node)
+            and b not in sim.editable
         )
         self.scalable.outputs = [*map(self._buffer.get, outputs[:num_fwd_outputs])]
         self.simulation = self.scalable.at(self.sizes, backend.caller)

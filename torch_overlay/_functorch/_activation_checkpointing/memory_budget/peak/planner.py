@@ -8,6 +8,7 @@ import math
 from fractions import Fraction
 from typing import NamedTuple, TYPE_CHECKING
 
+from ..strict import is_strict
 from .frontier import choose, find_frontier, Limits
 from .search import staircase
 from .seeds import stock_plans
@@ -83,7 +84,7 @@ class Planner:
         joint = model.joint
         self._stock = self._default = stock
         if options.memory_budget != 1 and not is_rewritten:
-            self._default = partitioner.choose(joint.graph, joint.node_info, 1)
+            self._default = joint.default_plan
         inputs = sum(map(joint.size_of, joint.node_info.inputs))
         self._budget_range = sum(map(joint.size_of, self._default)) - inputs
         self._checked_default: Verdict | None = None
@@ -267,6 +268,8 @@ class Planner:
                     enough,
                 )
             except Exception as error:
+                if is_strict():
+                    raise
                 log.debug("The backend could not check a plan", exc_info=True)
                 self.check_failure = error
         if check is not None:

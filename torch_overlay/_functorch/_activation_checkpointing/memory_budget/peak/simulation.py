@@ -80,6 +80,8 @@ class Simulation:
     saveable: Buffers = frozenset()
     # Saved in every plan, because a rule forbids recomputing them.
     required: Buffers = frozenset()
+    # Outputs that no plan saves, because the script may edit them.
+    editable: Buffers = frozenset()
     # Gradients flow in as buffers with no writer, or as bytes that are held throughout.
     incoming: Buffers = frozenset()
     fixed_bytes: int = 0
@@ -95,7 +97,7 @@ class Simulation:
     forward_extra: int = 0
 
     def run(self, saved: Buffers) -> Trace:
-        order, saved = self._schedule(saved | self.required)
+        order, saved = self._schedule(saved)
         ops, sizes = self.ops, self.sizes
         rerun = [ops[i] for i in order if ops[i].in_forward]
         cost = sum([op.cost for op in rerun])
@@ -110,6 +112,7 @@ class Simulation:
         return Trace(plan, order, usage, forward - self.forward_extra)
 
     def _schedule(self, saved: Buffers) -> tuple[list[int], Buffers]:
+        saved = (saved - self.editable) | self.required
         never, start = len(self.ops), self.backward_start
         first_use = [never] * len(self.sizes)
         for b in self.gradients:
@@ -136,14 +139,14 @@ class Simulation:
 
     def usage(self, saved: Buffers) -> list[int]:
         """Return the bytes in use during each op of one pass and then the other."""
-        order, saved = self._schedule(saved | self.required)
+        order, saved = self._schedule(saved)
         return self._walk(self._forward(saved)) + self._walk(
             self._backward(order, saved)
         )
 
     def summit(self, saved: Buffers) -> Summit | None:
         """Return where the peak falls, unless there are no ops."""
-        order, saved = self._schedule(saved | self.required)
+        order, saved = self._schedule(saved)
         passes = self._forward(saved), self._backward(order, saved)
         heights = [
             (height, in_backward, k)

@@ -7,7 +7,7 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch.types import py_sym_types
 
-from ..rules.random_ops import keep_random_draws
+from ..rules.random_ops import keep_random_draws, RandomOps
 
 
 if TYPE_CHECKING:
@@ -33,18 +33,24 @@ class Splitter:
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         """Return both passes. The joint graph is left as it is."""
         rules = self.rules
-        before = {node: node.meta.get("recompute") for node in rules.graph.nodes}
+        before = set(rules.graph.nodes)
+        may_be_wrapped = {
+            node: (node.target, node.args, node.kwargs, dict(node.meta))
+            for node in rules.joint.analysis(RandomOps).replayable
+        }
         try:
             if not is_binding:
                 return self._split(rules.obey(saved, self._memory_budget))
             return self._split(rules.copy_changing(saved))
         finally:
-            for node in list(rules.graph.nodes):
+            for node, was in may_be_wrapped.items():
+                node.target, node.args, node.kwargs, node.meta = was
+            for node in reversed(list(rules.graph.nodes)):
                 if node not in before:
-                    node.replace_all_uses_with(node.all_input_nodes[0])
+                    # Only the copy of an input is still in use.
+                    if node.users:
+                        node.replace_all_uses_with(node.all_input_nodes[0])
                     rules.graph.erase_node(node)
-                elif before[node] is None:
-                    node.meta.pop("recompute", None)
 
     def _split(self, saved: list[fx.Node]) -> tuple[fx.GraphModule, fx.GraphModule]:
         tools, joint = self._partitioner, self.rules.joint

@@ -18,8 +18,7 @@ from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..joint_graph import is_checkpointed, results_of, tangents_of
-from .random_ops import is_random
-from .recompute import is_collective
+from .known_ops import is_collective, may_draw
 
 
 if TYPE_CHECKING:
@@ -95,7 +94,7 @@ def _repeated_with_collectives(
             is_repeated
             and (follows or is_collective(node.target))
             and isinstance(node.meta.get("val"), (torch.Tensor, tuple, list))
-            and not is_random(node)
+            and not may_draw(node)
             and not node.meta.get("unbacked_bindings")
         ):
             repeated.add(node)

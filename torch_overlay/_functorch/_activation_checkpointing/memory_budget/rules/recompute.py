@@ -1,7 +1,7 @@
 """What the backward pass may not redo, whatever the memory budget.
 
-It may not run an op that is marked MUST_SAVE or has side effects, nor read an input
-that may have changed since the forward pass read it. A plan that breaks a rule is
+It may not run an op that is marked MUST_SAVE or has side effects, nor read an input or
+an output that may have changed since the forward pass. A plan that breaks a rule is
 mended with the fewest extra bytes, found by a minimum cut.
 """
 
@@ -16,8 +16,10 @@ from torch import fx
 from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..joint_graph import is_checkpointed, viewed_node, wrapped_nodes
-from .changing_inputs import overwritten_inputs, unread_buffers, with_views, writes_to
+from ..joint_graph import is_checkpointed, viewed_node, with_views, wrapped_nodes
+from .editable import Editable
+from .known_ops import is_collective
+from .overwritten_inputs import overwritten_inputs, writes_to
 
 
 if TYPE_CHECKING:
@@ -30,16 +32,20 @@ aten = torch.ops.aten
 
 # Finite, so that a cut exists even where a checkpoint region leaves no other way.
 _LAST_RESORT = 1 << 80
-# Other libraries' collectives are known by taking a process group.
-_COLLECTIVE_NAMESPACES = ("c10d", "_c10d", "symm_mem")
-_GROUP_ARGUMENTS = ("group_name", "process_group")
+# They update running statistics, though their schemas do not say so.
+_UNDECLARED_MUTATIONS = (
+    *(aten.native_batch_norm.default, aten.cudnn_batch_norm.default),
+    *(aten.miopen_batch_norm.default, aten.batch_norm_update_stats.default),
+    *(aten.batch_norm_gather_stats.default,),
+    *(aten.batch_norm_gather_stats_with_counts.default,),
+)
 
 
 class RecomputeRules:
     def __init__(self, joint: JointGraph, may_rerun_collectives: bool) -> None:
         self.joint, self.graph, self.node_info = joint, joint.graph, joint.node_info
         self._may_rerun_collectives = may_rerun_collectives
-        self._overwritten = overwritten_inputs(joint)
+        self.overwritten = overwritten_inputs(joint)
 
     @functools.cached_property
     def banned(self) -> OrderedSet[fx.Node]:
@@ -52,11 +58,16 @@ class RecomputeRules:
     @functools.cached_property
     def changing(self) -> OrderedSet[fx.Node]:
         """The inputs that the backward pass may read only through a copy."""
-        return self._overwritten | unread_buffers(self.joint)
+        return self.overwritten | self.joint.analysis(Editable).inputs(self.graph)
+
+    @functools.cached_property
+    def editable_outputs(self) -> OrderedSet[fx.Node]:
+        """The results that the backward pass may compute again, but not read."""
+        return self.joint.analysis(Editable).outputs(self.graph)
 
     @functools.cached_property
     def _stale(self) -> OrderedSet[fx.Node]:
-        return with_views(self.changing)
+        return with_views(self.changing | self.editable_outputs)
 
     def obey(self, saved: list[fx.Node], memory_budget: float) -> list[fx.Node]:
         """Return saved itself if it breaks no rule. May add copies to the graph."""
@@ -86,11 +97,11 @@ class RecomputeRules:
 
     def is_broken_by(self, saved: list[fx.Node], is_default: bool = False) -> bool:
         """The default plan is left alone unless the graph shows it to be wrong."""
-        if is_default and not self._overwritten:
+        if is_default and not self.overwritten:
             return False
         reads, runs = self.joint.backward(saved)
         if is_default:
-            return not with_views(self._overwritten).isdisjoint(reads)
+            return not with_views(self.overwritten).isdisjoint(reads)
         return (
             any(map(_is_tuple, saved))
             or not self.banned.isdisjoint(runs)
@@ -167,6 +178,8 @@ class RecomputeRules:
         # A view would keep all of its base alive.
         if not isinstance(value, torch.Tensor) or viewed_node(node) is not None:
             return _LAST_RESORT << 20
+        if node in self.editable_outputs:
+            return _LAST_RESORT << 10
         return _LAST_RESORT if is_checkpointed(node) else self.joint.size_of(node)
 
 
@@ -193,19 +206,7 @@ def _has_side_effects(node: fx.Node, may_rerun_collectives: bool) -> bool:
         return False
     if is_collective(node.target):
         return not may_rerun_collectives
-    return node.target._schema.is_mutable
-
-
-def is_collective(op: object) -> bool:
-    return isinstance(op, torch._ops.OpOverload) and _takes_a_group(op)
-
-
-@functools.cache
-def _takes_a_group(op: torch._ops.OpOverload) -> bool:
-    return op.namespace.startswith(_COLLECTIVE_NAMESPACES) or any(
-        arg.name in _GROUP_ARGUMENTS or "ProcessGroup" in str(arg.type)
-        for arg in op._schema.arguments
-    )
+    return node.target._schema.is_mutable or node.target in _UNDECLARED_MUTATIONS
 
 
 def _is_tuple(node: fx.Node) -> bool:

@@ -1,7 +1,7 @@
 """Says whether an op treats each row alone, and where its operands hold the rows.
 
 Rows may be spread over several axes, as [batch, tokens] are before a flatten. An op
-that is not listed here is never taken to be row-wise.
+that is not listed in row_ops.py, or tagged as pointwise, is never taken to be row-wise.
 """
 
 from __future__ import annotations
@@ -16,7 +16,9 @@ import sympy
 import torch
 from torch import fx
 
+from ..rules.known_ops import arguments_of
 from ..sizes import tensors_in
+from . import row_ops
 
 
 if TYPE_CHECKING:
@@ -25,31 +27,9 @@ if TYPE_CHECKING:
     from ..sizes import Formula
 
 
-aten, prims = torch.ops.aten, torch.ops.prims
+aten = torch.ops.aten
 
 Axes = tuple[int, ...]
-
-RESHAPES = (aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze)
-TOTALS = (aten.sum, aten.mean)
-# Beside those tagged as pointwise.
-_BROADCASTS = (
-    *(prims.convert_element_type, aten._to_copy, aten.clone, aten.alias, aten.detach),
-    *(aten.expand, aten.full, aten.full_like, aten.zeros_like, aten.ones_like),
-    *(aten.rsub, aten.softplus_backward, aten.leaky_relu_backward, aten.elu_backward),
-    *(aten.hardtanh_backward, aten.mish_backward, aten.hardswish, aten.fill),
-    aten.hardswish_backward,
-)
-# They work along the axis given as dim, and keep the rank.
-_ALONG = (
-    *(aten._softmax, aten._log_softmax, aten._softmax_backward_data),
-    *(aten._log_softmax_backward_data, aten.gather, aten.scatter, aten.scatter_add),
-    *(aten.slice, aten.slice_scatter, aten.split, aten.split_with_sizes, aten.cat),
-    aten.cumsum,
-)
-_REDUCTIONS = (
-    *(*TOTALS, aten.amax, aten.amin, aten.argmax, aten.argmin, aten.max, aten.min),
-    *(aten.any, aten.logsumexp, aten.var, aten.var_mean, aten.linalg_vector_norm),
-)
 
 
 class Rows(NamedTuple):
@@ -119,17 +99,8 @@ def _equals(facts: list[Any]) -> dict[Formula, Formula]:
     return {size: min(group, key=str) for size, group in groups.items()}
 
 
-def packet_of(node: fx.Node) -> Any:
-    return getattr(node.target, "overloadpacket", node.target)
-
-
 def argument(node: fx.Node, name: str) -> Any:
-    schema = getattr(node.target, "_schema", None)
-    for position, formal in enumerate(schema.arguments if schema else ()):
-        if formal.name == name:
-            given = node.args[position : position + 1]
-            return given[0] if given else node.kwargs.get(name, formal.default_value)
-    return None
+    return arguments_of(node).get(name)
 
 
 def operands_of(node: fx.Node) -> list[fx.Node]:
@@ -138,7 +109,7 @@ def operands_of(node: fx.Node) -> list[fx.Node]:
 
 def is_elementwise(node: fx.Node) -> bool:
     tags = getattr(node.target, "tags", ())
-    return torch.Tag.pointwise in tags or packet_of(node) in _BROADCASTS
+    return torch.Tag.pointwise in tags or node.target in row_ops.ELEMENTWISE
 
 
 def readings(node: fx.Node, count: Formula, is_cut: bool) -> Iterator[Reading]:
@@ -150,7 +121,7 @@ def readings(node: fx.Node, count: Formula, is_cut: bool) -> Iterator[Reading]:
         if found is not None:
             operands = {n: Rows(a, is_cut) for n, a in found.items()}
             yield Reading(Rows(axes, is_cut), operands)
-        elif packet_of(node) is aten.slice_scatter and not is_cut:
+        elif node.target is aten.slice_scatter.default and not is_cut:
             base, part = argument(node, "self"), argument(node, "src")
             if cut := _cut(node, base, part, axes):
                 operands = {base: Rows(axes), part: Rows(axes, True)}
@@ -158,12 +129,12 @@ def readings(node: fx.Node, count: Formula, is_cut: bool) -> Iterator[Reading]:
     for x in operands_of(node)[:1]:
         for axes in _axes_holding(shape_of(x), count):
             rows = Rows(axes, is_cut)
-            if packet_of(node) in TOTALS and set(axes) <= set(reduced_axes(node)):
+            if node.target in row_ops.TOTALS and set(axes) <= set(reduced_axes(node)):
                 yield Reading(None, {x: rows})
             elif node.target is aten.mm.default and axes == (1,):
                 if (right := argument(node, "mat2")) is not x:
                     yield Reading(None, {x: rows, right: Rows((0,), is_cut)})
-            elif packet_of(node) is aten.slice and not is_cut:
+            elif node.target is aten.slice.Tensor and not is_cut:
                 if cut := _cut(node, x, node, axes):
                     yield Reading(Rows(axes, True), {x: rows}, cut)
 
@@ -208,10 +179,10 @@ def _axes_holding(shape: list[Formula], count: Formula) -> Iterator[Axes]:
 
 def _operand_axes(node: fx.Node, axes: Axes) -> dict[fx.Node, Axes] | None:
     """From the axes of the result's rows to those of each operand that has any."""
-    op, shape, operands = packet_of(node), shape_of(node), operands_of(node)
+    op, shape, operands = node.target, shape_of(node), operands_of(node)
     if is_elementwise(node):
         return _broadcast(operands, shape, axes)
-    if op in (aten.mm, aten.addmm):
+    if op in row_ops.MATMULS:
         *bias, left, right = node.args
         factor, other = (left, right) if axes == (0,) else (right, left)
         found = _broadcast([n for n in operands if n in bias], shape, axes)
@@ -221,25 +192,25 @@ def _operand_axes(node: fx.Node, axes: Axes) -> dict[fx.Node, Axes] | None:
     if not operands:
         return None
     x, before = operands[0], shape_of(operands[0])
-    if op in RESHAPES:
+    if op in row_ops.RESHAPES:
         moved = _reshaped(shape, axes, before)
         return None if moved is None else {x: moved}
-    if op in (aten.permute, aten.t, aten.transpose):
+    if op in row_ops.PERMUTES:
         order = _permutation(node, len(shape))
         moved = tuple(order[axis] for axis in axes)
         return {x: moved} if list(moved) == sorted(moved) else None
     if op is operator.getitem:
         return {x: axes}
-    if op is aten.constant_pad_nd:
+    if op is aten.constant_pad_nd.default:
         return None if any(any(padding_of(node, a)) for a in axes) else {x: axes}
-    if op in _ALONG:
+    if op in row_ops.ALONG_AN_AXIS:
         is_alike = all(
             len(other) == len(shape) and all(other[a] == shape[a] for a in axes)
             for other in map(shape_of, operands)
         )
         dim = argument(node, "dim") % len(shape)
         return dict.fromkeys(operands, axes) if is_alike and dim not in axes else None
-    if op in _REDUCTIONS and len(operands) == 1:
+    if op in row_ops.REDUCTIONS and len(operands) == 1:
         gone = () if argument(node, "keepdim") else reduced_axes(node)
         kept = [axis for axis in range(len(before)) if axis not in gone]
         return {x: tuple(kept[axis] for axis in axes)}
@@ -280,10 +251,10 @@ def is_one_run(shape: list[Formula], axes: Axes) -> bool:
 
 
 def _permutation(node: fx.Node, rank: int) -> list[int]:
-    if packet_of(node) is aten.permute:
+    if node.target is aten.permute.default:
         return [dim % rank for dim in argument(node, "dims")]
     order, a, b = list(range(rank)), 0, -1
-    if packet_of(node) is aten.transpose:
+    if node.target is aten.transpose.int:
         a, b = argument(node, "dim0"), argument(node, "dim1")
     order[a], order[b] = order[b], order[a]
     return order

@@ -16,6 +16,7 @@ from ..joint_graph import JointGraph
 from ..peak.frontier import choose
 from ..peak.menu import Sheet, thin_out
 from ..peak.planner import Decision
+from ..strict import is_strict
 from .loop import ALIGNMENT, by_rows
 from .prices import cost_of_blocks, LoopScratch
 from .regions import is_widening
@@ -104,6 +105,8 @@ class Family:
             except Unsplittable as obstacle:
                 log.debug("The regions stay whole: %s", obstacle)
             except Exception:
+                if is_strict():
+                    raise
                 # The ways found so far will still do.
                 log.warning("Could not split by rows", exc_info=True)
         return [way for way in self._ways if way.sheet.widths <= widths]
@@ -250,9 +253,8 @@ class Family:
         return Member(self._make_planner(split, known), rewrite)
 
     def _rewrite(self, fresh: Rewrite | None = None) -> Rewrite:
-        model, changing = self.whole.model, self.whole.splitter.rules.changing
-        names = {node.name for node in changing}
-        return Rewrite(model.joint, model.backend.num_fwd_outputs, names, fresh)
+        whole = self.whole
+        return Rewrite(whole.splitter.rules, whole.model.backend.num_fwd_outputs, fresh)
 
     @functools.cached_property
     def _fresh(self) -> Rewrite:

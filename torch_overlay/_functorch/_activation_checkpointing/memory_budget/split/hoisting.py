@@ -1,7 +1,7 @@
 """Moves the gradients of a loss into the forward pass, where its logits are at hand.
 
 Gradients are linear in the one that flows in. If that is a single number, they can be
-computed as if it were 1, and be multiplied by it later. Then nothing is recomputed.
+computed as if it were 1, and be scaled later. Then nothing is recomputed.
 """
 
 from __future__ import annotations
@@ -13,8 +13,11 @@ from torch import fx
 from torch.utils._ordered_set import OrderedSet
 
 from ..joint_graph import tangents_of
+from ..rules.known_ops import arguments_of
 from ..sizes import tensors_in
-from .axes import argument, packet_of, RESHAPES, TOTALS
+from .regions import width_of
+from .row_ops import CASTS, COPIES, PERMUTES, RESHAPES, TOTALS
+from .scaling import Factor
 
 
 if TYPE_CHECKING:
@@ -23,23 +26,42 @@ if TYPE_CHECKING:
     from .regions import Region
 
 
-aten, prims = torch.ops.aten, torch.ops.prims
+aten = torch.ops.aten
 
-# Linear in their first operand.
-_UNARY = (
-    *(*RESHAPES, *TOTALS, aten.permute, aten.t, aten.transpose, aten.expand),
-    *(aten.alias, aten.detach, aten.clone, aten._to_copy, prims.convert_element_type),
-    *(aten.neg, aten.slice, aten.gather, aten.div, aten.tanh_backward),
-    *(aten._log_softmax_backward_data, aten._softmax_backward_data),
-    *(aten.sigmoid_backward, aten.gelu_backward, aten.silu_backward),
-)
-# Linear in the operands at these positions taken together.
-_SUMS = {
-    **dict.fromkeys((aten.add, aten.sub, aten.slice_scatter), (0, 1)),
-    **dict.fromkeys((aten.scatter, aten.scatter_add), (0, 3)),
-    aten.where: (1, 2),
-    aten.masked_fill: (0, 2),
+# For each op, the sets of positions in whose operands, taken together, it is linear.
+LINEAR: dict[object, tuple[tuple[int, ...], ...]] = {
+    **dict.fromkeys(
+        (
+            *(*RESHAPES, *TOTALS, *PERMUTES, *COPIES, *CASTS, aten.expand.default),
+            *(aten.neg.default, aten.slice.Tensor, aten.gather.default),
+            *(aten.div.Tensor, aten.div.Scalar, aten.mul.Scalar),
+            *(aten.tanh_backward.default, aten.sigmoid_backward.default),
+            *(aten.gelu_backward.default, aten.silu_backward.default),
+            aten._log_softmax_backward_data.default,
+            aten._softmax_backward_data.default,
+        ),
+        ((0,),),
+    ),
+    **dict.fromkeys((aten.mul.Tensor, aten.mm.default), ((0,), (1,))),
+    **dict.fromkeys(
+        (aten.add.Tensor, aten.sub.Tensor, aten.slice_scatter.default), ((0, 1),)
+    ),
+    **dict.fromkeys(
+        (aten.scatter.src, aten.scatter.value, aten.scatter_add.default), ((0, 3),)
+    ),
+    **dict.fromkeys(
+        (
+            aten.masked_fill.Scalar,
+            aten.masked_fill.Tensor,
+            aten.constant_pad_nd.default,
+        ),
+        ((0, 2),),
+    ),
+    aten.where.self: ((1, 2),),
 }
+# Only Inductor defines this op.
+_FMA = "prims.fma.default"
+_MASKS = (aten.where.self, aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 
 
 def descendants(nodes: Iterable[fx.Node]) -> OrderedSet[fx.Node]:
@@ -52,7 +74,7 @@ def descendants(nodes: Iterable[fx.Node]) -> OrderedSet[fx.Node]:
     return found
 
 
-def hoist(region: Region) -> dict[fx.Node, fx.Node]:
+def hoist(region: Region) -> dict[fx.Node, Factor]:
     """Rewrite the graph if that is right. Return the factor that each sink lacks."""
     graph = region.seed.graph
     backward = descendants(tangents_of(graph))
@@ -72,6 +94,8 @@ def hoist(region: Region) -> dict[fx.Node, fx.Node]:
     if not all(_is_linear(node, chain) for node in chain if node is not tangent):
         return {}
 
+    entries = _entries(region, chain)
+
     # Whatever else reads the chain outside the region goes on reading the true values.
     value = tangent.meta["val"]
     with graph.inserting_before(region.seed):
@@ -90,7 +114,35 @@ def hoist(region: Region) -> dict[fx.Node, fx.Node]:
         elif node is not tangent:
             with graph.inserting_before(node):
                 copies[node] = graph.node_copy(node, lambda n: copies.get(n, n))
-    return {sink: tangent for sink in region.sinks if sink in chain}
+    return {
+        sink: Factor(tangent, entries[sink], region.ops[sink].result is None)
+        for sink in region.sinks
+        if sink in chain
+    }
+
+
+def _entries(
+    region: Region, chain: OrderedSet[fx.Node]
+) -> dict[fx.Node, list[fx.Node] | None]:
+    """Return Factor.entries for each node, adding twins that keep the true values."""
+    true: dict[fx.Node, fx.Node] = {}
+    entries: dict[fx.Node, list[fx.Node] | None] = {}
+    for node in sorted(chain):
+        args = [arg for arg in node.all_input_nodes if arg in chain]
+        rows = region.ops[node].result if node in region.ops else None
+        if node not in region.ops:
+            true[node] = node
+        elif rows and width_of(node, rows) == 1 and all(arg in true for arg in args):
+            with node.graph.inserting_before(node):
+                true[node] = node.graph.node_copy(node, lambda n: true.get(n, n))
+        if node in true:
+            entries[node] = [true[node]]
+        elif node.target in _MASKS or any(entries[arg] is None for arg in args):
+            entries[node] = None
+        else:
+            found = (entry for arg in args for entry in entries[arg] or ())
+            entries[node] = [*dict.fromkeys(found)]
+    return entries
 
 
 def _is_linear(node: fx.Node, chain: Container[fx.Node]) -> bool:
@@ -98,33 +150,31 @@ def _is_linear(node: fx.Node, chain: Container[fx.Node]) -> bool:
     dtypes = [x.dtype for x in tensors_in(node.meta.get("val"))]
     if not dtypes or any(t == torch.float16 or not t.is_floating_point for t in dtypes):
         return False
-    if any(dtype.itemsize == 1 for dtype in dtypes) or "rounding_mode" in node.kwargs:
+    if any(dtype.itemsize == 1 for dtype in dtypes):
         return False
-    op, args = packet_of(node), node.args
-    varying = [k for k, x in enumerate(args) if isinstance(x, fx.Node) and x in chain]
+    args = node.args
+    varying = {k for k, x in enumerate(args) if isinstance(x, fx.Node) and x in chain}
     if len({args[k] for k in varying}) < sum(n in chain for n in node.all_input_nodes):
         return False
-    if op in (aten.mul, aten.mm):
-        return len(varying) == 1
-    if op is getattr(prims, "fma", None):
-        return varying in ([0, 2], [1, 2])
-    if op is aten.constant_pad_nd:
-        return is_zero(argument(node, "value"))
-    if op in _SUMS:
-        return (
-            set(varying) <= set(_SUMS[op])
-            and "reduce" not in str(node.target)
-            and all(k in varying or is_zero(args[k]) for k in _SUMS[op])
-        )
-    return op in _UNARY and varying == [0]
+    groups = (
+        ((0, 2), (1, 2)) if str(node.target) == _FMA else LINEAR.get(node.target, ())
+    )
+    values = list(arguments_of(node).values())
+    return any(
+        varying <= set(group) and all(k in varying or is_zero(values[k]) for k in group)
+        for group in groups
+    )
 
 
 def is_zero(x: object) -> bool:
     if not isinstance(x, fx.Node):
         return x == 0
-    op = packet_of(x)
-    if op in (aten.full, aten.full_like):
+    if x.target in (aten.full.default, aten.full_like.default):
         return is_zero(x.args[1])
-    if op is aten.scalar_tensor:
+    if x.target is aten.scalar_tensor.default:
         return is_zero(x.args[0])
-    return op in (aten.zeros, aten.zeros_like, aten.new_zeros)
+    return x.target in (
+        aten.zeros.default,
+        aten.zeros_like.default,
+        aten.new_zeros.default,
+    )

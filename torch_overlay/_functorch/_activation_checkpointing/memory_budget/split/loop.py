@@ -15,6 +15,7 @@ from typing import Any, TYPE_CHECKING
 import torch
 
 from ..gradients import given_gradient
+from ..strict import is_strict
 from .program import parse, ROWS, sized
 
 
@@ -196,6 +197,8 @@ def _body(text: str) -> Callable[..., Any]:
         try:
             return current(*args)
         except torch._dynamo.exc.TorchDynamoException as error:
+            if is_strict():
+                raise
             warnings.warn(
                 f"The memory budget may be exceeded: a loop over rows could not be "
                 f"compiled, and runs eagerly ({error}).",

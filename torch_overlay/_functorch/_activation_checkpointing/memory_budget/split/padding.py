@@ -14,6 +14,7 @@ import torch
 from ..joint_graph import tangents_of
 from .axes import argument, padding_of, shape_of
 from .hoisting import descendants, is_zero
+from .row_ops import MATMULS
 
 
 if TYPE_CHECKING:
@@ -27,9 +28,7 @@ _SIZES = ([(0, 0)], [(0, 1), (1, 0)], [(1, 1)])
 
 
 def unpad_rows(graph: fx.Graph) -> None:
-    matmuls = [
-        n for n in graph.nodes if n.target in (aten.mm.default, aten.addmm.default)
-    ]
+    matmuls = [n for n in graph.nodes if n.target in MATMULS]
     backward = descendants(tangents_of(graph))
     counts = {_unpadded_size(_factors(n)[0], 0) for n in matmuls if n not in backward}
     for node in matmuls:

@@ -7,20 +7,17 @@ In a block, the rows are all on the last of their axes, and the others have size
 from __future__ import annotations
 
 import functools
-import json
-import operator
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
+from .. import op_text
+from ..op_text import Value
+
 
 # Stands for the number of rows, in a shape.
 ROWS = "rows"
-
-
-class Value(NamedTuple):
-    number: int
 
 
 class Input(NamedTuple):
@@ -57,7 +54,7 @@ class Program(NamedTuple):
     is_compiled: bool
 
     def text(self) -> str:
-        return json.dumps(_encode(self), separators=(",", ":"))
+        return op_text.dumps(self)
 
     def module(self) -> fx.GraphModule:
         """It takes one block of each input, and returns the outputs' values, flat."""
@@ -77,9 +74,7 @@ class Program(NamedTuple):
             return rows if x == ROWS else x
 
         for name, args, kwargs in self.steps:
-            op = operator.getitem
-            if name != "getitem":
-                op = operator.attrgetter(name)(torch.ops)
+            op = op_text.op_named(name)
             options = {key: resolve(x) for key, x in kwargs}
             values.append(graph.call_function(op, tuple(resolve(args)), options))
         graph.output(tuple(resolve([v for out in self.outputs for v in out.values])))
@@ -90,27 +85,7 @@ def sized(shape: list[Any], count: int) -> list[int]:
     return [count if size == ROWS else size for size in shape]
 
 
-_RECORDS = {kind.__name__: kind for kind in (Value, Input, Output, Program)}
-
-
 @functools.cache
 def parse(text: str) -> Program:
-    program: Program = json.loads(text, object_hook=_decode)
+    program: Program = op_text.loads(text, Input, Output, Program)
     return program
-
-
-def _encode(x: Any) -> Any:
-    if type(x).__name__ in _RECORDS:
-        return {type(x).__name__: _encode(list(x))}
-    if isinstance(x, (list, tuple)):
-        return [*map(_encode, x)]
-    if isinstance(x, (torch.dtype, torch.layout, torch.memory_format)):
-        return {"torch": str(x).removeprefix("torch.")}
-    return {"device": str(x)} if isinstance(x, torch.device) else x
-
-
-def _decode(record: dict[str, Any]) -> Any:
-    ((kind, value),) = record.items()
-    if kind in _RECORDS:
-        return _RECORDS[kind](*value)
-    return torch.device(value) if kind == "device" else getattr(torch, value)

@@ -14,9 +14,10 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..joint_graph import viewed_node
-from ..rules.random_ops import is_random
+from ..rules.known_ops import is_random
 from ..sizes import tensors_in
 from .axes import operands_of, product, readings, Rows, shape_of
+from .row_ops import MATMULS
 
 
 if TYPE_CHECKING:
@@ -29,11 +30,10 @@ if TYPE_CHECKING:
 
 
 log = logging.getLogger(__name__)
-aten = torch.ops.aten
 
 
 def is_widening(node: fx.Node) -> bool:
-    if node.target not in (aten.mm.default, aten.addmm.default):
+    if node.target not in MATMULS:
         return False
     depth, width = shape_of(node.all_input_nodes[-1])[0], shape_of(node)[1]
     return isinstance(depth, int) and isinstance(width, int) and width >= 2 * depth

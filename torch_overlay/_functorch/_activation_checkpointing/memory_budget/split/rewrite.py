@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from typing import Any, NamedTuple, TYPE_CHECKING
 
@@ -14,25 +15,28 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ...._aot_autograd import descriptors
 from ..gradients import Gradients
-from ..joint_graph import tangents_of, viewed_node
-from ..rules.random_ops import is_random
+from ..joint_graph import base_of, tangents_of, viewed_node
+from ..rules.editable import Editable
+from ..rules.known_ops import may_draw
 from ..sizes import tensors_in
 from .axes import shape_of
 from .hoisting import descendants, hoist
 from .loop import ALIGNMENT, by_rows
 from .prices import price_of
 from .regions import Region
+from .scaling import scaled
 from .simplify import ORIGIN, simplify, size_node
 from .stages import is_contiguous, stages_of, Unsplittable
 
 
 if TYPE_CHECKING:
-    from collections.abc import Container, Iterable
+    from collections.abc import Iterable
 
     from ....partitioners import NodeInfo
     from ..costs.prices import Price
-    from ..joint_graph import JointGraph
+    from ..rules.recompute import RecomputeRules
     from ..sizes import Sizes
+    from .scaling import Factor
     from .stages import Stage
 
 
@@ -47,20 +51,17 @@ class Loop(NamedTuple):
 
 
 class Rewrite:
-    """changing names the inputs that the backward pass may not read anew.
+    """rules are those of the original graph.
 
     fresh is another copy, in which nothing is split yet. It saves preparing this one.
     """
 
     def __init__(
-        self,
-        joint: JointGraph,
-        num_fwd_outputs: int,
-        changing: Container[str],
-        fresh: Rewrite | None = None,
+        self, rules: RecomputeRules, num_fwd_outputs: int, fresh: Rewrite | None = None
     ) -> None:
-        self._original, self._num_outputs = joint, num_fwd_outputs
-        self._changing = changing
+        self._original = joint = rules.joint
+        self._num_outputs = num_fwd_outputs
+        self._overwritten = {node.name for node in rules.overwritten}
         graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         for node in (fresh or joint).graph.nodes:
             copies[node] = graph.node_copy(node, copies.__getitem__)
@@ -88,7 +89,9 @@ class Rewrite:
     def split(self, region: Region, sizes: Sizes) -> None:
         """Raises Unsplittable, and the copy is then of no use."""
         factors, replaced = hoist(region), dict[fx.Node, fx.Node]()
-        stages = stages_of(region)
+        stages = stages_of(
+            region, self._original.analysis(Editable).outputs(self.graph)
+        )
         optional = self._optional_gradients(stages)
         is_compiled = self._original.backend == "inductor"
         programs = [stage.program(is_compiled, optional).text() for stage in stages]
@@ -166,19 +169,18 @@ class Rewrite:
             old, **{name: x for name, x in fields.items() if hasattr(old, name)}
         )
 
-    def _call(self, origin: fx.Node, op: Any, *args: Any) -> fx.Node:
-        node = self.graph.call_function(op, args)
-        values = fx.map_arg(args, lambda n: n.meta["val"])
-        with tensors_in(values)[0].fake_mode:  # type: ignore[attr-defined]
-            node.meta["val"] = op(*values)
+    def _call(self, origin: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        node = self.graph.call_function(op, args, kwargs)
+        with tensors_in(origin.meta["val"])[0].fake_mode:  # type: ignore[attr-defined]
+            node.meta["val"] = op(*fx.map_arg(args, lambda n: n.meta["val"]), **kwargs)
         node.meta.update({k: origin.meta[k] for k in ORIGIN if k in origin.meta})
         return node
 
-    def _like(self, sink: fx.Node, part: fx.Node, factor: fx.Node | None) -> fx.Node:
+    def _like(self, sink: fx.Node, part: fx.Node, factor: Factor | None) -> fx.Node:
         """Give a loop's result the scale, type and shape of what it replaces."""
         value, shape = sink.meta["val"], shape_of(sink)
         if factor is not None:
-            part = self._call(sink, aten.mul.Tensor, part, factor)
+            part = scaled(part, factor, functools.partial(self._call, sink))
         if part.meta["val"].dtype != value.dtype:
             cast = torch.ops.prims.convert_element_type.default
             part = self._call(sink, cast, part, value.dtype)
@@ -196,11 +198,8 @@ class Rewrite:
     def _flattenable(self, node: fx.Node) -> fx.Node:
         if is_contiguous(node.meta["val"]):
             return node
-        copy = self._call(node, aten.clone.default, node)
-        copy.kwargs = {"memory_format": torch.contiguous_format}
-        with node.meta["val"].fake_mode:
-            copy.meta["val"] = node.meta["val"].clone(**copy.kwargs)
-        return copy
+        contiguous = torch.contiguous_format
+        return self._call(node, aten.clone.default, node, memory_format=contiguous)
 
     def _bring_forward(self, needed: list[Any], stage: Stage) -> None:
         """A loop runs where its first result was made, so its inputs must by then."""
@@ -211,13 +210,11 @@ class Rewrite:
             if node > anchor and node not in late:
                 late.add(node)
                 pending += node.all_input_nodes
-        if any(node.is_impure() or is_random(node) for node in late):
+        if any(node.is_impure() or may_draw(node) for node in late):
             raise Unsplittable("an op that must keep its place is in the way")
         for node in pending if late or stage.is_backward else ():
-            while (base := viewed_node(node)) is not None:
-                node = base
-            if node.name in self._changing:
-                raise Unsplittable(f"{node} may change between the passes")
+            if base_of(node).name in self._overwritten:
+                raise Unsplittable(f"the forward pass overwrites {node}")
         for node in sorted(late):
             anchor.prepend(node)
 

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._ordered_set import OrderedSet
 
 from ..sizes import tensors_in
-from .axes import argument, formula_of, packet_of
+from .axes import argument, formula_of
 from .hoisting import is_zero
 from .padding import unpad_rows
 from .stages import Unsplittable
@@ -27,17 +27,19 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 
 # They name a tensor only for its type.
-_LIKE_FULL = (aten.new_full, aten.new_zeros, aten.new_ones)
+_LIKE_FULL = (aten.new_full.default, aten.new_zeros.default, aten.new_ones.default)
 # Each mixes row-wise work with a sum over the rows. Inductor has none of them left.
 _COMPOSITES = (
-    *(aten.nll_loss_forward, aten.nll_loss_backward, aten.nll_loss2d_forward),
-    *(aten.nll_loss2d_backward, aten.mse_loss, aten.mse_loss_backward),
-    *(aten.binary_cross_entropy_with_logits, aten.slice_backward, *_LIKE_FULL),
+    *(aten.nll_loss_forward.default, aten.nll_loss_backward.default),
+    *(aten.nll_loss2d_forward.default, aten.nll_loss2d_backward.default),
+    *(aten.mse_loss.default, aten.mse_loss_backward.default),
+    *(aten.binary_cross_entropy_with_logits.default, aten.slice_backward.default),
+    *_LIKE_FULL,
 )
 _SCATTERS = (
-    aten.index_put,
-    aten._unsafe_index_put,
-    aten._unsafe_masked_index_put_accumulate,
+    aten.index_put.default,
+    aten._unsafe_index_put.default,
+    aten._unsafe_masked_index_put_accumulate.default,
 )
 # What says where an op came from.
 ORIGIN = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "custom")
@@ -46,20 +48,20 @@ ORIGIN = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "custom")
 def simplify(graph: fx.Graph) -> None:
     unpad_rows(graph)
     for node in list(graph.nodes):
-        if packet_of(node) in _COMPOSITES:
+        if node.target in _COMPOSITES:
             _decompose(node)
         elif node.target is aten.add.Tensor:
             _scatter_in_place(node)
     # Neither a slice of everything nor a question of size may keep a tensor whole.
     for node in list(graph.nodes):
-        if packet_of(node) in (aten.slice, aten.slice_scatter):
+        if node.target in (aten.slice.Tensor, aten.slice_scatter.default):
             part = argument(node, "src") or argument(node, "self")
             values = [n.meta["val"] for n in (node, part)]
             layouts = {str([*map(formula_of, (*x.shape, *x.stride()))]) for x in values}
             if len(layouts) == 1 and graph.output_node() not in node.users:
                 node.replace_all_uses_with(part)
                 graph.erase_node(node)
-        elif packet_of(node) in (aten.sym_size, aten.sym_numel):
+        elif node.target in (aten.sym_size.int, aten.sym_numel.default):
             with graph.inserting_before(node), contextlib.suppress(Unsplittable):
                 size = size_node(graph, formula_of(node.meta["val"]))
                 if isinstance(size, fx.Node) and size < node:
@@ -97,7 +99,7 @@ def _scatter_in_place(total: fx.Node) -> None:
     for part, other in (terms, terms[::-1]) if len(terms) == 2 else ():
         values = [n.meta["val"] for n in (total, part, other)]
         if (
-            packet_of(part) in _SCATTERS
+            part.target in _SCATTERS
             and argument(part, "accumulate") is not False
             and is_zero(part.args[0])
             and len(part.users) == 1

@@ -13,21 +13,21 @@ import torch
 from torch import fx
 
 from ..joint_graph import tangents_of, viewed_node
+from ..op_text import Value
 from .axes import (
     argument,
     formula_of,
     is_elementwise,
     is_one_run,
     operands_of,
-    packet_of,
     product,
     reduced_axes,
-    RESHAPES,
     Rows,
     shape_of,
 )
-from .program import Input, Output, Program, ROWS, Value
+from .program import Input, Output, Program, ROWS
 from .regions import width_of
+from .row_ops import MEANS, RESHAPES
 
 
 if TYPE_CHECKING:
@@ -44,8 +44,8 @@ class Unsplittable(Exception):
     pass
 
 
-def stages_of(region: Region) -> list[Stage]:
-    """In the order that they run."""
+def stages_of(region: Region, editable: Container[fx.Node]) -> list[Stage]:
+    """In the order that they run. The backward pass computes editable rows again."""
     graph, ops = region.seed.graph, region.ops
     when = dict.fromkeys(tangents_of(graph), (True, 0))
     for node in graph.nodes:
@@ -60,6 +60,8 @@ def stages_of(region: Region) -> list[Stage]:
         groups.setdefault(when[sink], []).append(sink)
     stages, done = [], set[fx.Node]()
     for time in sorted(groups):
+        if time[0]:
+            done = {n for n in done if n not in editable or ops[n].result is None}
         stages.append(Stage(region, groups[time], done, is_backward=time[0]))
         done.update(groups[time])
     return stages
@@ -150,18 +152,18 @@ class Stage:
         return self._values[node, self.ops[user].operands.get(node)]
 
     def _repeat(self, node: fx.Node, rows: Rows) -> Value:
-        op, shape = packet_of(node), block_shape(node, rows)
+        op, shape = node.target, block_shape(node, rows)
         operands = [self._value(node, n) for n in operands_of(node)]
         if self.ops[node].cut:
             # Rows that are cut off are computed too, and masked where it counts.
-            if op is aten.slice:
+            if op is aten.slice.Tensor:
                 return operands[0]
             return self._step(aten.where.self, self._mask(node, rows), *operands[::-1])
         if op in RESHAPES:
             return self._step(aten.reshape.default, operands[0], shape)
-        if op is aten.expand:
+        if op is aten.expand.default:
             return self._step(node.target, operands[0], shape)
-        if op is aten.full:
+        if op is aten.full.default:
             if isinstance(node.args[1], fx.Node):
                 raise Unsplittable(f"{node} is filled with a size")
             return self._step(node.target, shape, node.args[1], **node.kwargs)
@@ -196,7 +198,7 @@ class Stage:
         dtype, count = value.dtype, 0
         if dtype.is_floating_point:
             dtype = torch.promote_types(dtype, torch.float32)
-        if packet_of(sink) is aten.mm:
+        if sink.target is aten.mm.default:
             # Only CUDA has a matmul whose result is wider than its factors.
             if dtype != value.dtype and value.device.type != "cuda":
                 cast = torch.ops.prims.convert_element_type.default
@@ -205,7 +207,7 @@ class Stage:
             axes, keepdim = reduced_axes(sink), bool(argument(sink, "keepdim"))
             total = self._step(aten.sum.dim_IntList, *terms, axes, keepdim, dtype=dtype)
             terms = [total]
-            if packet_of(sink) is aten.mean:
+            if sink.target in MEANS:
                 count = product([shape_of(node)[a] for a in axes if a not in rows.axes])
         return Output(terms, shape_of(sink), dtype, rows.is_cut, count)
 
@@ -228,7 +230,7 @@ def is_contiguous(x: torch.Tensor) -> bool:
 
 
 def _is_reshaped(node: fx.Node) -> bool:
-    return packet_of(node) in (*RESHAPES, aten.expand, aten.full)
+    return node.target in (*RESHAPES, aten.expand.default, aten.full.default)
 
 
 def _input(node: fx.Node, rows: Rows | None, is_optional: bool) -> Input:

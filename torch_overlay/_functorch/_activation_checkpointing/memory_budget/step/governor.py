@@ -13,6 +13,7 @@ from ..joint_graph import Caller
 from ..options import Allowance, MANY_CALLS
 from ..promise import is_rehearsal
 from ..sizes import format_bytes
+from ..strict import is_strict
 from .graphs import is_in_backward
 from .limit import Limit
 from .meters import Meter, Reading
@@ -326,6 +327,8 @@ class Governor:
         except Warning:
             raise
         except Exception as error:
+            if is_strict():
+                raise
             log.debug("The memory budget failed", exc_info=True)
             for graph in self.graphs.values():
                 graph.grant = None

@@ -23,6 +23,7 @@ from .. import compiles
 from ..device import allocator, peaks
 from ..options import parse_peak_budget
 from ..sizes import tensors_in, traced_values
+from ..strict import is_strict
 from . import out_of_memory
 from .budget import parse_step_budget
 from .census import take_census
@@ -268,6 +269,8 @@ def _explain_out_of_memory() -> str | None:
             governor.retreat(int(_RETREAT * limit.reserved))
         return out_of_memory.describe(situation)
     except Exception:
+        if is_strict():
+            raise
         log.debug("Could not explain running out of memory", exc_info=True)
         return None
 

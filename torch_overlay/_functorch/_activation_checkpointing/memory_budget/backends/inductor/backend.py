@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 from torch.utils import _pytree as pytree
 
 from ... import mark
-from ...joint_graph import viewed_node
-from ...rules.changing_inputs import with_views
+from ...joint_graph import viewed_node, with_views
 from ..eager import Check, Eager, Kernels
 from .fusion import find_inlining, is_generated
 from .passes import Passes

@@ -6,7 +6,7 @@ import weakref
 from typing import Any, TYPE_CHECKING
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes, TorchDispatchMode
 
 from ...costs.call import Call
 from ...sizes import tensors_in
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 
 _NO_KERNEL = (aten.empty_strided.default, aten.empty.memory_format)
+_REPLAYS = (
+    *("run_and_save_rng_state", "run_with_rng_state", "graphsafe_run_with_rng_state"),
+)
 
 
 class Ledger(TorchDispatchMode):
@@ -29,6 +32,8 @@ class Ledger(TorchDispatchMode):
 
     answer gives the result of an op that depends on data, and otherwise None.
     """
+
+    supports_higher_order_operators = True
 
     def __init__(
         self, sizes: Sizes, scratch: Scratch, answer: Callable[..., Any]
@@ -67,10 +72,28 @@ class Ledger(TorchDispatchMode):
     def note(self, extra: Formula = 0) -> None:
         self.moments[self._live + extra] = None
 
+    def _higher_order(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """A checkpoint's random ops come wrapped, with a generator's state."""
+        if op.name() not in _REPLAYS:
+            self.count(result := op(*args, **kwargs))
+            self.note()
+            return result
+        inner, *rest = args[op.name() == "run_with_rng_state" :]
+        kwargs = {name: x for name, x in kwargs.items() if name != "rng_state"}
+        result = self.__torch_dispatch__(inner, (), rest, kwargs)
+        if op.name() != "run_and_save_rng_state":
+            return result
+        with _disable_current_modes():
+            size = torch.get_rng_state().shape
+        self.count(state := torch.empty(size, dtype=torch.uint8, device="cpu"))
+        return state, result
+
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            return self._higher_order(op, args, kwargs)
         result = self._answer(op, args, kwargs)
         if result is None:
             result = op(*args, **kwargs)

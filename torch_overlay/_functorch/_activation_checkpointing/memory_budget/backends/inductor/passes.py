@@ -8,6 +8,7 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 from torch import fx
+from torch._prims import rng_prims
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -128,6 +129,12 @@ class Passes:
         if not backward:
             return forward_moments, [], 0
         saved = dict(zip(_names(_outputs(self._forward)), results))
+        # A checkpoint's generator states have other names in the backward pass.
+        states = [n.name for n in _outputs(self._forward) if _is_rng_state(n)]
+        names = [
+            n for n in _names(_inputs(self._backward)) if "rng_state_output" in str(n)
+        ]
+        saved |= zip(names, [saved[name] for name in states])
         # The caller holds the outputs, and autograd gives up everything else.
         released = self._caller.released if self._caller else ()
         measured = [results[k] for k in (self._caller.measured if self._caller else ())]
@@ -215,6 +222,12 @@ def _inputs(module: fx.GraphModule) -> list[fx.Node]:
 
 def _outputs(module: fx.GraphModule) -> list[Any]:
     return pytree.tree_leaves(module.graph.output_node().args)
+
+
+def _is_rng_state(node: Any) -> bool:
+    source = node.args[0] if isinstance(node, fx.Node) and node.args else None
+    is_saver = getattr(source, "target", None) is rng_prims.run_and_save_rng_state
+    return is_saver and node.args[1] == 0
 
 
 def _names(nodes: list[Any]) -> list[str | None]:

@@ -17,6 +17,7 @@ import sympy
 from torch._inductor import ir
 
 from ...sizes import traced_values
+from ...strict import is_strict
 from .fusion import find_inlining, is_library_call
 
 
@@ -69,6 +70,8 @@ def _if_binding(rule: Callable[..., bool]) -> Callable[..., bool]:
         try:
             return schedule.is_binding and rule(schedule, *args)
         except Exception:
+            if is_strict():
+                raise
             log.debug("Could not apply %s", rule.__name__, exc_info=True)
             return False
 
@@ -151,4 +154,6 @@ class Schedule:
         except Warning:
             raise
         except Exception:
+            if is_strict():
+                raise
             log.debug("Could not follow the generated code", exc_info=True)
