@@ -15,6 +15,7 @@ from cuda_utils import (
     Training,
 )
 
+import null_gpu
 import torch
 from torch import nn
 from torch._functorch._activation_checkpointing.memory_budget.peak.planner import (
@@ -159,6 +160,27 @@ def train_with_the_other_allocator():
 def test_cuda_malloc_async():
     settings = "backend:cudaMallocAsync"
     in_new_process(train_with_the_other_allocator, PYTORCH_CUDA_ALLOC_CONF=settings)
+
+
+def train_on_a_small_card():
+    for budget in ("1900MB", "auto"):
+        run = Training(*compiled_blocks(8), budget).steps()
+        report = torch.compiler.memory_report()
+        assert 0.93 * 1300 * MB <= report.limit < 1300 * MB
+        assert ("this process can get" in str(report)) == (budget != "auto")
+        # To fill the card to the brim is no overrun.
+        torch.cuda.empty_cache()
+        torch.empty(
+            torch.cuda.mem_get_info()[0] - 21 * MB, dtype=torch.uint8, device="cuda"
+        )
+        assert torch.cuda.max_memory_reserved() > report.limit
+        assert run.steps(2).warnings == []
+        del run
+
+
+@pytest.mark.skipif(not null_gpu.is_active(), reason="sets the size of the card")
+def test_the_budget_may_be_the_size_of_the_card_with_its_context():
+    in_new_process(train_on_a_small_card, NULL_GPU_BYTES=str(1900 * MB))
 
 
 def train_with_no_statistics():

@@ -32,6 +32,10 @@ class StepBudget(NamedTuple):
     size: int | None = None
     share: float | None = None
 
+    @property
+    def is_auto(self) -> bool:
+        return self.size is None and self.share is None
+
     def in_bytes(self, device: torch.device, in_use: int) -> int:
         if self.size is not None:
             return self.size

@@ -137,8 +137,7 @@ class Governor:
     def end_step(self) -> None:
         self._steps += 1
         self.watch.batches = 0
-        is_warm_up = self.is_warming_up and self.watch.device.type != "cpu"
-        self.is_warming_up = False
+        is_warm_up = self._end_warm_up()
         if type(self.watch.meter) is Meter:
             self._say("failed", _NO_STATISTICS)
         if not self.is_watching:
@@ -168,6 +167,11 @@ class Governor:
         self._record(step.peak)
         if is_typical:
             self._learn_from(step)
+
+    def _end_warm_up(self) -> bool:
+        """Return whether the step that ends now compiled or tuned on an accelerator."""
+        was_warming_up, self.is_warming_up = self.is_warming_up, False
+        return was_warming_up and self.watch.device.type != "cpu"
 
     def _learn_from(self, step: Step) -> None:
         self.timeline.add_step(step.events, step.readings, step.after)
@@ -209,35 +213,28 @@ class Governor:
         self._record(peak)
         if self.limit is None or "cannot" in self._said:
             return
-        limit, census = self.limit.reserved, self.watch.census
-        if peak.reserved > limit and self.has_faster_plans:
-            took = f"is {format_bytes(limit)}, but a step took "
-            if self.limit.can_release_cache and peak.high <= self.limit.allocated:
-                # On a card of that size, the allocator would have given blocks back.
-                log.warning(
-                    "%s %s%s with the allocator's cache. Lower plans are being made.",
-                    self.limit.setting,
-                    took,
-                    format_bytes(peak.reserved),
-                )
+        limit = self.limit
+        if peak.reserved > limit.reserved and self.has_faster_plans:
+            # On a card of that size, the allocator would have given its cache back.
+            is_cache = limit.can_release_cache and peak.high <= limit.allocated
+            message = (
+                f"is {format_bytes(limit.reserved)}, but a step took "
+                f"{format_bytes(peak.reserved)}{' with its cache' * is_cache}, which "
+                f"is more than was predicted. Lower plans are being made."
+            )
+            if is_cache or peak.reserved <= limit.promised:
+                log.warning("%s %s", limit.setting, message)
             else:
-                self._say(
-                    "over",
-                    f"{took}{format_bytes(peak.reserved)}, which is more than was "
-                    f"predicted. Lower plans are being made.",
-                )
+                self._say("over", message)
             # Fragmentation does not fall in step with a plan's peak.
-            self.retreat(max(peak.reserved - limit, self.limit.margin(census)))
-        elif peak.reserved > limit or (self.reserved > limit and not self._penalty):
+            excess = peak.reserved - limit.reserved
+            self.retreat(max(excess, limit.margin(self.watch.census)))
+        elif (peak.reserved if self._penalty else self.reserved) > limit.promised:
             self.say_it_cannot_be_met()
 
     @property
     def has_faster_plans(self) -> bool:
         return any(g.grant and not g.is_suspended for g in self.graphs.values())
-
-    @property
-    def _has_reacted(self) -> bool:
-        return bool(self._said or self._penalty)
 
     def retreat(self, excess: int) -> None:
         """Go back to the first plans, and have the next ones take excess bytes less."""
@@ -298,12 +295,13 @@ class Governor:
     def finish(self) -> None:
         """A run may end before it has been judged."""
         if self.watch.meter.is_running and (step := self.watch.end_step()):
-            if self.is_warming_up and self.watch.device.type != "cpu":
+            if self._end_warm_up():
                 self._judge_warm_up(step.peak.high)
             elif step.drift <= _DRIFT * step.peak.high:
                 self._record(step.peak)
         self.watch.meter.stop()
-        if self.limit and self.reserved > self.limit.reserved and not self._has_reacted:
+        has_reacted = self._said or self._penalty
+        if self.limit and self.reserved > self.limit.promised and not has_reacted:
             self.say_it_cannot_be_met()
 
     def say_it_cannot_be_met(self) -> None:

@@ -9,7 +9,6 @@ import atexit
 import contextlib
 import contextvars
 import functools
-import logging
 import math
 import os
 import warnings
@@ -23,13 +22,10 @@ from .. import compiles
 from ..device import allocator, peaks
 from ..options import parse_peak_budget
 from ..sizes import tensors_in, traced_values
-from ..strict import is_strict
 from . import out_of_memory
 from .budget import parse_step_budget
-from .census import take_census
 from .governor import Governor, NOTHING_IS_COMPILED
 from .graphs import Graph, install_guard, is_in_backward
-from .limit import Limit
 from .pieces import Pieces
 from .timeline import Ran
 
@@ -47,11 +43,6 @@ if TYPE_CHECKING:
     # Given a graph's compiled function and its promise, returns what to call instead.
     Wrapper = Callable[[Callable[..., Any], Promise | None], Callable[..., Any]]
 
-
-log = logging.getLogger(__name__)
-
-# After running out of memory, the next plans take this share of the limit less.
-_RETREAT = 0.03
 
 _budget: StepBudget | None = None
 # It is made once the device is known.
@@ -249,30 +240,10 @@ def _likely_device() -> torch.device:
 
 
 def _explain_out_of_memory() -> str | None:
-    """The error itself must get through, whatever happens here."""
-    try:
-        governor = _governor
-        device = governor.watch.device if governor else _likely_device()
-        if _budget is None or not peaks.has_statistics(device):
-            return None
-        limit = (governor and governor.limit) or Limit(_budget, device, 0)
-        graphs = governor.graphs.values() if governor else ()
-        situation = out_of_memory.Situation(
-            limit,
-            device,
-            peaks.in_use(device),
-            take_census(device)[0],
-            {g.name: governor.watch.saved_bytes(g) for g in graphs if governor},
-            has_faster_plans=governor is not None and governor.has_faster_plans,
-        )
-        if governor is not None and situation.has_faster_plans:
-            governor.retreat(int(_RETREAT * limit.reserved))
-        return out_of_memory.describe(situation)
-    except Exception:
-        if is_strict():
-            raise
-        log.debug("Could not explain running out of memory", exc_info=True)
+    device = _governor.watch.device if _governor else _likely_device()
+    if _budget is None or not peaks.has_statistics(device):
         return None
+    return out_of_memory.respond(_budget, device, _governor)
 
 
 def _hook() -> None:

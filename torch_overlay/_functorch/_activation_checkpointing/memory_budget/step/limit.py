@@ -7,6 +7,7 @@ to run. On the CPU the two are the same.
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from ..device import allocator
@@ -30,6 +31,10 @@ class Limit:
         self.asked = budget.in_bytes(device, in_use)
         # Less than was asked for, if the process cannot get that much.
         self.reserved = self.asked
+        # To pass this is to break the budget. Under "auto" only the card says no.
+        self.promised = (
+            math.inf if device.type != "cpu" and budget.is_auto else self.asked
+        )
         # The most by which a step's reserved peak has exceeded its allocated peak.
         self.overhead = 0
         self.segments: allocator.ExpandableSegments | None = None

@@ -3,35 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, NamedTuple, TYPE_CHECKING
+import logging
+from typing import Any, TYPE_CHECKING
 
 import torch
 
+from ..device.peaks import in_use
 from ..sizes import format_bytes
+from ..strict import is_strict
+from .census import take_census
+from .limit import Limit
 
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
-    from ..device.peaks import Bytes
+    from .budget import StepBudget
     from .census import Census
-    from .limit import Limit
+    from .governor import Governor
 
+
+log = logging.getLogger(__name__)
 
 # Below this share of the limit, a part of the memory is not worth acting on.
 _WORTH_ADVICE = 0.05
-
-
-class Situation(NamedTuple):
-    """How things stood when an allocation failed."""
-
-    limit: Limit
-    device: torch.device
-    in_use: Bytes
-    census: Census
-    # By the name of each compiled graph: what its calls have saved for backward.
-    saved: dict[str, int]
-    has_faster_plans: bool
+# After running out of memory, the next plans take this share of the limit less.
+_RETREAT = 0.03
 
 
 @contextlib.contextmanager
@@ -45,12 +42,19 @@ def noting(explain: Callable[[], str | None]) -> Iterator[None]:
 
     def construct(error: Any, *args: object) -> None:
         RuntimeError.__init__(error, *args)
-        if note := explain():
-            if hasattr(error, "add_note"):
-                error.add_note(note)
-            else:
-                # Python 3.10 has no notes.
-                error.args = (f"{error}\n{note}",)
+        try:
+            note = explain()
+        except Exception:
+            # The error itself must get through.
+            if is_strict():
+                raise
+            log.debug("Could not explain running out of memory", exc_info=True)
+            return
+        if note and hasattr(error, "add_note"):
+            error.add_note(note)
+        elif note:
+            # Python 3.10 has no notes.
+            error.args = (f"{error}\n{note}",)
 
     kind.__init__ = construct
     try:
@@ -59,51 +63,56 @@ def noting(explain: Callable[[], str | None]) -> Iterator[None]:
         del kind.__init__
 
 
-def describe(now: Situation) -> str:
-    census, (allocated, reserved) = now.census, now.in_use
+def respond(budget: StepBudget, device: torch.device, governor: Governor | None) -> str:
+    """Take back any faster plans, and return the note."""
+    limit = (governor and governor.limit) or Limit(budget, device, 0)
+    (allocated, reserved), (census, _) = in_use(device), take_census(device)
     parts = {
         "parameters": census.parameters,
         "gradients": census.live_gradients,
         "optimizer state": census.optimizer_state,
-        **{f"saved by {name}": size for name, size in now.saved.items()},
     }
+    if governor is not None:
+        for graph in governor.graphs.values():
+            parts[f"saved by {graph.name}"] = governor.watch.saved_bytes(graph)
     parts["other tensors"] = max(allocated - sum(parts.values()), 0)
-    parts["reserved but free"] = reserved - allocated
+    parts["reserved but free"] = free = reserved - allocated
     sizes = "; ".join(f"{name}: {format_bytes(n)}" for name, n in parts.items() if n)
-    return (
-        f"{now.limit.setting} allows {format_bytes(now.limit.reserved)} on "
-        f"{now.device}, and {format_bytes(reserved)} was in use "
-        f"({sizes or 'nothing'}). {' '.join(_advice(now))}"
+    note = (
+        f"{limit.setting} allows {format_bytes(limit.reserved)} on {device}, and "
+        f"{format_bytes(reserved)} was in use ({sizes or 'nothing'}). "
+        f"{_advice(limit, census, governor)}"
     )
+    if governor is not None:
+        if not limit.has_expandable_segments and free > _WORTH_ADVICE * limit.reserved:
+            note += " With expandable_segments:True, less would be reserved but free."
+        if governor.has_faster_plans:
+            governor.retreat(int(_RETREAT * limit.reserved))
+    return note
 
 
-def _advice(now: Situation) -> Iterator[str]:
-    census, (allocated, reserved) = now.census, now.in_use
+def _advice(limit: Limit, census: Census, governor: Governor | None) -> str:
     fixed = census.parameters + census.gradients + census.optimizer_state
-    if fixed > (1 - _WORTH_ADVICE) * now.limit.reserved:
-        yield (
+    if fixed > (1 - _WORTH_ADVICE) * limit.reserved:
+        return (
             f"The parameters, their gradients and the optimizer's state take "
             f"{format_bytes(fixed)} whatever the batch. Train fewer parameters, as "
             f"with LoRA, shard them with FSDP, or use a narrower dtype."
         )
-    elif not now.saved:
-        yield (
+    if governor is None or not governor.graphs:
+        return (
             "Nothing had been compiled for training yet, and only compiled code can be "
             "made smaller. Wrap the model, or its blocks, in torch.compile. If the "
             "model was still being loaded, load it sharded or in a narrower dtype."
         )
-    elif now.has_faster_plans:
-        yield (
+    if governor.has_faster_plans:
+        return (
             "The graphs had been given faster plans, for steps that took less than "
             "this one. They now go back to their lowest plans, so the step can be "
             "tried again. To leave room from the start, lower the budget."
         )
-    else:
-        yield (
-            "The graphs had their lowest plans. If the error is in eager code, such "
-            "as a head and its loss, compile that too. Otherwise use a smaller batch, "
-            "and accumulate gradients."
-        )
-    if now.saved and not now.limit.has_expandable_segments:
-        if reserved - allocated > _WORTH_ADVICE * now.limit.reserved:
-            yield "With expandable_segments:True, less would be reserved but free."
+    return (
+        "The graphs had their lowest plans. If the error is in eager code, such as a "
+        "head and its loss, compile that too. Otherwise use a smaller batch, and "
+        "accumulate gradients."
+    )
