@@ -70,7 +70,7 @@ def mutated(h):
 # What an MLP does to its wide tensor.
 ACTIVATIONS = [
     *(F.gelu, F.silu, torch.tanh, rounded, lambda h: F.dropout(h, 0.3)),
-    lambda h: h * h.detach().float().view(torch.bfloat16)[:, 1::2].tanh(),
+    lambda h: h * h.detach().float().view(torch.bfloat16)[:, 1::2].double().tanh(),
     lambda h: h * next_row(h.detach()).cos(),
 ]
 # A checkpoint under torch.compile would draw anew in these, with no budget too.
