@@ -21,6 +21,8 @@ from torch import nn
 from torch._functorch._activation_checkpointing.memory_budget.peak.planner import (
     Planner,
 )
+from torch._functorch._activation_checkpointing.memory_budget.step import governor
+from torch._functorch._activation_checkpointing.memory_budget.step.limit import Limit
 
 
 def assert_fits_and_predicts(run, budget):
@@ -94,6 +96,16 @@ def test_a_faster_plan_that_fails_its_check_is_not_run():
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         assert run.steps(2).peak() <= first
+
+
+def test_first_plans_that_only_just_fit_are_not_replaced():
+    with (
+        mock.patch.object(Limit, "margin", return_value=800 * MB),
+        mock.patch.object(governor, "share_out", wraps=governor.share_out) as spy,
+    ):
+        run = Training(*compiled_blocks(8), 1300 * MB).steps(3)
+    assert (run.warnings, spy.call_count) == ([], 0)
+    assert torch.compiler.memory_report().is_final
 
 
 def test_cuda_graphs():

@@ -60,6 +60,7 @@ class Governor:
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._steps = self._rounds = self._penalty = 0
         self._has_news, self._has_drifted = True, False
+        self._only_just_fits = False
         self._said: set[str] = set()
         self.watch.start()
         self.limit = budget and Limit(budget, device, self.watch.census.total)
@@ -148,6 +149,9 @@ class Governor:
                 self.watch.meter.glance()
             else:
                 self._judge(reading)
+            if self._only_just_fits:
+                # Each step then starts as the one did that was seen to fit.
+                self.watch.meter.release_cache()
             return
         if (step := self.watch.end_step()) is None:
             return
@@ -252,6 +256,14 @@ class Governor:
             if self._penalty or predict(timeline, census).peak > limit:
                 for graph in self.graphs.values():
                     graph.grant = None
+            return False
+        first = predict(timeline, census, with_grants=False).peak
+        fits = self.reserved <= self.limit.promised
+        self._only_just_fits = margin > 0 and fits and first + margin > limit
+        if self._only_just_fits:
+            # Any other plan would fragment memory differently.
+            for graph in self.graphs.values():
+                graph.grant = None
             return False
         grants = share_out(
             timeline, census, self.limit.setting, limit, self._penalty + margin

@@ -72,8 +72,8 @@ def share_out(
     return grants
 
 
-def predict(timeline: Timeline, census: Census) -> Allocation:
-    """Return the step under the present grants."""
+def predict(timeline: Timeline, census: Census, with_grants: bool = True) -> Allocation:
+    """Return the step under the present grants, or else under the first plans."""
     demands = {
         graph: Demand(
             _figures(graph, graph.start, timeline), [], _calls(graph, timeline)
@@ -83,7 +83,7 @@ def predict(timeline: Timeline, census: Census) -> Allocation:
     }
     allocation = Allocation(timeline.moments(census), demands)  # type: ignore[arg-type]
     for graph in demands:
-        if graph.grant and graph.largest <= graph.reach:
+        if with_grants and graph.grant and graph.largest <= graph.reach:
             offer = _figures(graph, graph.grant.allowance, timeline)
             allocation.take(graph, Choice(offer, graph.grant.depths))
     return allocation
