@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._ordered_set import OrderedSet
 
 from ..joint_graph import base_of, is_checkpointed, with_views
+from .known_ops import CASTS
 
 
 if TYPE_CHECKING:
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 
-_CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 # The places of a layer's weight and bias among its arguments.
 _WEIGHTS: dict[object, tuple[int, ...]] = {
     aten.mm.default: (1,),
@@ -119,7 +119,7 @@ def _is_weight(node: fx.Node, joint: JointGraph) -> bool:
     """A model that is written as a function has plain tensors for its weights."""
     return any(
         _is_weight(user, joint)
-        if user.target in _CASTS
+        if user.target in CASTS
         else any(user.args[k] is view for k in _WEIGHTS.get(user.target, ()))
         for view in with_views([node])
         for user in filter(joint.node_info.is_required_fw, view.users)
@@ -136,7 +136,7 @@ def _is_read_through_a_cast(weight: fx.Node, read: OrderedSet[fx.Node]) -> bool:
     Holding those would add half of a frozen model's size to every plan. A script that
     edited such a weight would be wrong without autocast.
     """
-    return any(user.target in _CASTS and user in read for user in _users(weight))
+    return any(user.target in CASTS and user in read for user in _users(weight))
 
 
 def _is_read_by_eager(node: fx.Node, joint: JointGraph) -> bool:

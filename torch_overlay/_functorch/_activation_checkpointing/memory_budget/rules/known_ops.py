@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from torch import fx
 
 
+CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+
 _TAGGED_NAMESPACES = ("aten", "prims", "rngprims", "inductor", "memory_budget")
 # These draw from the default generator, but lack the tag.
 _UNTAGGED_DRAWS = ("prims::normal", "prims::uniform")

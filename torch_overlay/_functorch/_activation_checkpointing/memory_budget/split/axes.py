@@ -1,7 +1,7 @@
 """Says whether an op treats each row alone, and where its operands hold the rows.
 
 Rows may be spread over several axes, as [batch, tokens] are before a flatten. An op
-that is not listed in row_ops.py, or tagged as pointwise, is never taken to be row-wise.
+is taken to be row-wise only if row_ops.py lists it or PyTorch tags it as pointwise.
 """
 
 from __future__ import annotations

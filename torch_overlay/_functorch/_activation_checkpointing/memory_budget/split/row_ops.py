@@ -6,8 +6,10 @@ max.other is pointwise. A test checks each entry against the op itself.
 
 import torch
 
+from ..rules.known_ops import CASTS
 
-aten, prims = torch.ops.aten, torch.ops.prims
+
+aten = torch.ops.aten
 
 MATMULS = (aten.mm.default, aten.addmm.default)
 RESHAPES = (
@@ -19,7 +21,6 @@ PERMUTES = (aten.permute.default, aten.t.default, aten.transpose.int)
 MEANS = (aten.mean.default, aten.mean.dim)
 # They may also run over the rows, since the blocks' results add up.
 TOTALS = (aten.sum.default, aten.sum.dim_IntList, *MEANS)
-CASTS = (prims.convert_element_type.default, aten._to_copy.default)
 COPIES = (aten.clone.default, aten.alias.default, aten.detach.default)
 # Beside those that PyTorch tags as pointwise.
 ELEMENTWISE = (
