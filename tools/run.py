@@ -16,6 +16,7 @@ usage: python3 tools/run.py TASK [ARGUMENTS]
   bench-peak      measure peak and step time against stock budgets and checkpointing
   bench-runs      train unedited scripts under TORCH_MEMORY_BUDGET and a hard limit
   bench-cuda      the same for real architectures on a CUDA card
+  bench-start     measure how much longer a budget takes to start there
   bench-split     compare splitting by rows with an expert's chunked loss
   bench-finetune  compare the loss curves of distilgpt2 with and without a budget
   bench-shapes    hold a peak budget over batches of varying length
@@ -43,12 +44,14 @@ MODULES = {
     "bench-peak": "benchmarks.peak",
     "bench-runs": "benchmarks.runs",
     "bench-cuda": "benchmarks.cuda",
+    "bench-start": "benchmarks.start",
     "bench-split": "benchmarks.split",
     "bench-finetune": "benchmarks.finetune",
     "bench-shapes": "benchmarks.shapes",
     "bench-fusion": "benchmarks.fusion_ban",
     "bench-partition": "benchmarks.partition_time",
 }
+CUDA_MODULES = ("demo_cuda", "benchmarks.cuda", "benchmarks.start")
 
 
 class Environment:
@@ -103,7 +106,7 @@ def main() -> None:
     if task == "demo" and "--cuda" in arguments:
         arguments.remove("--cuda")
         module = "demo_cuda"
-    environment = Environment(is_cuda=task.endswith("cuda") or module == "demo_cuda")
+    environment = Environment(task == "test-cuda" or module in CUDA_MODULES)
     environment.set_up()
     python, launcher = environment.python, environment.launcher
     if task in ("test", "releases") and "--slow" in arguments:

@@ -20,24 +20,28 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch._functorch import config
-from torch._functorch._activation_checkpointing.memory_budget.costs import (
-    kernels,
-    prices,
+from torch._functorch._activation_checkpointing.memory_budget.chunking.loop import (
+    by_rows,
 )
-from torch._functorch._activation_checkpointing.memory_budget.costs.call import Call
-from torch._functorch._activation_checkpointing.memory_budget.costs.scratch import (
-    Scratch,
-)
-from torch._functorch._activation_checkpointing.memory_budget.peak import model
-from torch._functorch._activation_checkpointing.memory_budget.sizes import Sizes
-from torch._functorch._activation_checkpointing.memory_budget.split.loop import by_rows
-from torch._functorch._activation_checkpointing.memory_budget.split.program import (
+from torch._functorch._activation_checkpointing.memory_budget.chunking.loop_body import (
     Input,
+    LoopBody,
     Output,
-    Program,
     ROWS,
     Value,
 )
+from torch._functorch._activation_checkpointing.memory_budget.costs import (
+    kernels,
+    op_costs,
+)
+from torch._functorch._activation_checkpointing.memory_budget.costs.workspace import (
+    WorkspaceEstimator,
+)
+from torch._functorch._activation_checkpointing.memory_budget.graph.op_call import (
+    OpCall,
+)
+from torch._functorch._activation_checkpointing.memory_budget.graph.sizes import Sizes
+from torch._functorch._activation_checkpointing.memory_budget.plan import model
 from torch._inductor.utils import fresh_cache
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
@@ -68,15 +72,15 @@ def step(net, x, budget, backend="inductor", forward=None, **settings):
 
 
 @contextlib.contextmanager
-def spying_on_prices():
+def spying_on_costs():
     found = {}
 
-    def price_ops(*args):
-        result = prices.price_ops(*args)
-        found.update({str(node.target): price for node, price in result.items()})
+    def spy(*args):
+        result = op_costs.op_costs(*args)
+        found.update({str(node.target): cost for node, cost in result.items()})
         return result
 
-    with mock.patch.object(model, "price_ops", price_ops):
+    with mock.patch.object(model, "op_costs", spy):
         yield found
 
 
@@ -162,21 +166,21 @@ def test_an_untagged_attention_reaches_the_memory_of_checkpoints(device):
 
 
 def test_the_profile_estimator_times_kernels_on_the_card():
-    timer = mock.Mock(wraps=prices.measure_milliseconds)
-    with mock.patch.object(prices, "measure_milliseconds", timer):
+    timer = mock.Mock(wraps=kernels.measure_seconds)
+    with mock.patch.object(kernels, "measure_seconds", timer):
         estimator = {"activation_memory_budget_runtime_estimator": "profile"}
         assert step(*blocks(2), 500 * MB, "aot_eager", **estimator)[2] <= 500 * MB
     (matmul, *_) = [
         c.args[0] for c in timer.call_args_list if c.args[0].packet is aten.addmm
     ]
-    assert kernels.measure_milliseconds(matmul) > 0
+    assert kernels.measure_seconds(matmul) > 0
 
 
 def test_a_loop_makes_no_temporary_of_the_weights_size():
     x = torch.randn(256, 4096, device="cuda", dtype=torch.bfloat16)
     steps = [("aten.t.default", [Value(0)], [])]
     total = Output([Value(1), Value(0)], [4096, 4096], torch.float32)
-    text = Program(
+    text = LoopBody(
         [Input([ROWS, 4096], x.dtype, [0, 0])], 0, steps, [total], None, False
     )
     want = x.T.float() @ x.float()
@@ -191,7 +195,7 @@ def test_a_loop_makes_no_temporary_of_the_weights_size():
 def test_flex_attention_costs_what_attention_does():
     net, x = blocks(1)
     net[0].attend = lambda *qkv: flex_attention(*qkv, lambda score, *_: 2 * score)
-    with spying_on_prices() as found:
+    with spying_on_costs() as found:
         assert step(net, x, 280 * MB)[2] <= 280 * MB
     assert found["flex_attention"].flops == 4 * 64 * 4 * 512 * 512 * 64
 
@@ -216,12 +220,12 @@ class Double(torch.autograd.Function):
 
 def test_a_users_triton_kernel_has_a_cost():
     net, x = blocks(1)
-    with spying_on_prices() as found:
+    with spying_on_costs() as found:
         peak = step(net, x, 280 * MB, forward=lambda x: net(Double.apply(x)))[2]
     assert peak <= 280 * MB
-    price = found["triton_kernel_wrapper_functional"]
-    assert not price.is_cheap
-    assert price.cost > 2 * x.nbytes
+    cost = found["triton_kernel_wrapper_functional"]
+    assert not cost.is_cheap
+    assert cost.seconds > 2 * x.nbytes / 1.5e12
 
 
 def attention_backward():
@@ -241,24 +245,24 @@ def strided_matmul():
 
 @pytest.mark.parametrize("may_measure", [True, False])
 @pytest.mark.parametrize("make", [attention_backward, strided_matmul])
-def test_scratch_is_what_the_kernel_takes(make, may_measure):
+def test_workspace_is_what_the_kernel_takes(make, may_measure):
     op, args = make()
-    call = Call.of(op, args, {}, op(*args), Sizes())
+    call = OpCall.of(op, args, {}, op(*args), Sizes())
     torch.cuda.reset_peak_memory_stats()
     start = torch.cuda.memory_allocated()
     op(*args)
     want = torch.cuda.max_memory_allocated() - start
     results = sum(x.nbytes for x in call.results)
-    got = results + Scratch(may_measure).usage(call, results).highest
+    got = results + WorkspaceEstimator(may_measure).usage(call, results).highest
     assert got == pytest.approx(want, rel=0.2 if not may_measure else 0.01)
 
 
 def test_no_kernel_is_measured_without_room():
     x = torch.empty(64 * MB, device="cuda")
-    call = Call.of(aten.sort.default, (x,), {}, (x, x), Sizes())
+    call = OpCall.of(aten.sort.default, (x,), {}, (x, x), Sizes())
     limit_card(600 * MB)
     failures = torch.cuda.memory_stats()["num_ooms"]
-    assert kernels.measure_usage(call) is None
+    assert kernels.measure_memory(call, 1e12) is None
     assert torch.cuda.memory_stats()["num_ooms"] == failures
 
 

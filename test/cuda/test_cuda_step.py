@@ -18,11 +18,13 @@ from cuda_utils import (
 import null_gpu
 import torch
 from torch import nn
-from torch._functorch._activation_checkpointing.memory_budget.peak.planner import (
-    Planner,
+from torch._functorch._activation_checkpointing.memory_budget.runtime.graph import (
+    CompiledPlan,
 )
-from torch._functorch._activation_checkpointing.memory_budget.step import governor
-from torch._functorch._activation_checkpointing.memory_budget.step.limit import Limit
+from torch._functorch._activation_checkpointing.memory_budget.runtime.limit import Limit
+from torch._functorch._activation_checkpointing.memory_budget.runtime.sharing import (
+    BudgetSharing,
+)
 
 
 def assert_fits_and_predicts(run, budget):
@@ -85,23 +87,19 @@ def test_growth_after_the_plans_are_final_is_noticed():
 def test_a_faster_plan_that_fails_its_check_is_not_run():
     run = Training(*compiled_blocks(8), 1300 * MB).steps(2)
     first = torch.cuda.max_memory_allocated()
-    check = Planner._check
+    cost = CompiledPlan._cost
 
-    def too_high(*args, **kwargs):
-        return check(*args, **kwargs)._replace(peak=10**12)
+    def too_high(*args):
+        return cost(*args).higher_by(0, 10**12)
 
-    with (
-        mock.patch.object(Planner, "_check", too_high),
-        mock.patch.object(Planner, "lowest", lambda self, enough: self.default),
-        torch._functorch.config.patch(enable_autograd_cache=False),
-    ):
+    with mock.patch.object(CompiledPlan, "_cost", too_high):
         assert run.steps(2).peak() <= first
 
 
 def test_first_plans_that_only_just_fit_are_not_replaced():
     with (
         mock.patch.object(Limit, "margin", return_value=800 * MB),
-        mock.patch.object(governor, "share_out", wraps=governor.share_out) as spy,
+        mock.patch.object(BudgetSharing, "assign") as spy,
     ):
         run = Training(*compiled_blocks(8), 1300 * MB).steps(3)
     assert (run.warnings, spy.call_count) == ([], 0)

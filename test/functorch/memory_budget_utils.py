@@ -4,6 +4,7 @@
 import itertools
 import os
 import re
+import sys
 import warnings
 from types import SimpleNamespace
 from unittest import mock
@@ -23,6 +24,11 @@ os.environ["TORCH_MEMORY_BUDGET_STRICT"] = "1"
 def lenient():
     """For the tests of what a user gets when planning fails."""
     return mock.patch.dict(os.environ, TORCH_MEMORY_BUDGET_STRICT="0")
+
+
+def is_trial_partition():
+    """For a spy: whether it was called to check a plan, and not to compile one."""
+    return sys._getframe(2).f_globals["__name__"].endswith(".trial")
 
 
 class BudgetTestCase(common_utils.TestCase):
@@ -78,6 +84,8 @@ def train_step(
 
     def spy_extract(joint, saved, *args, **kwargs):
         modules = extract(joint, saved, *args, **kwargs)
+        if is_trial_partition():
+            return modules
         step.graphs += 1
         step.saved += [node.name for node in saved]
         step.size += sum(map(partitioners._size_of, saved))
@@ -85,6 +93,8 @@ def train_step(
 
     def spy_reorder(module):
         module = reorder(module)
+        if is_trial_partition():
+            return module
         calls = [node for node in module.graph.nodes if node.op == "call_function"]
         step.backward_ops += [str(node.target) for node in calls]
         return module

@@ -78,11 +78,11 @@ class Run:
             "enable_autograd_cache": False,
             **settings,
         }
-        self._compiles_before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        self._compiles_before = torch._dynamo.utils.counters["aot_autograd"]["ok"]
 
     @property
     def compiles(self):
-        now = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        now = torch._dynamo.utils.counters["aot_autograd"]["ok"]
         return now - self._compiles_before
 
     @property

@@ -27,7 +27,7 @@ from torch.testing._internal.common_utils import (
 
 # Without the patch this is missing, and each test must then fail by itself.
 with contextlib.suppress(ImportError):
-    from torch._functorch._activation_checkpointing.memory_budget.peak import search
+    from torch._functorch._activation_checkpointing.memory_budget.plan import search
 
 
 STEPS = [

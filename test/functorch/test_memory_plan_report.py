@@ -20,7 +20,7 @@ from torch.testing._internal.common_utils import (
 
 # Without the patch these are missing, and each test must then fail by itself.
 with contextlib.suppress(ImportError):
-    from torch._functorch._activation_checkpointing.memory_budget.sizes import (
+    from torch._functorch._activation_checkpointing.memory_budget.graph.sizes import (
         format_bytes,
     )
 

@@ -36,11 +36,11 @@ from torch.utils.checkpoint import checkpoint
 
 # Without the patch these are missing, and each test must then fail by itself.
 with contextlib.suppress(ImportError):
-    from torch._functorch._activation_checkpointing.memory_budget.options import (
-        parse_peak_budget,
-    )
-    from torch._functorch._activation_checkpointing.memory_budget.peak import (
+    from torch._functorch._activation_checkpointing.memory_budget.partition import (
         planner,
+    )
+    from torch._functorch._activation_checkpointing.memory_budget.settings import (
+        parse_peak_budget,
     )
 
 
@@ -139,7 +139,8 @@ class TestSetting(BudgetTestCase):
         name_fn=lambda setting, _: re.sub(r"\W", "_", repr(setting)),
     )
     def test_accepts(self, setting, size):
-        self.assertTrue(parse_peak_budget(setting).in_bytes(1000) == size)
+        budget = parse_peak_budget(setting)
+        self.assertTrue(size == (budget.size or 1000 * budget.share))
 
     def test_rejects(self):
         for setting in (
@@ -334,7 +335,9 @@ class TestPeakBudget(PeakTestCase):
             return len(run.warnings), counters["aot_autograd"]["autograd_cache_hit"]
 
         with fresh_cache():
-            with mock.patch.object(planner.Planner, "limits", side_effect=KeyError):
+            with mock.patch.object(
+                planner.Planner, "fastest_within", side_effect=KeyError
+            ):
                 self.assertEqual(warnings_and_hits(), (1, 0))
             self.assertEqual(warnings_and_hits(), (1, 1))
 

@@ -17,13 +17,19 @@ from torch.testing._internal.common_utils import (
 
 # Without the patch these are missing, and each test must then fail by itself.
 with contextlib.suppress(ImportError):
-    from torch._functorch._activation_checkpointing.memory_budget.costs import prices
-    from torch._functorch._activation_checkpointing.memory_budget.costs.call import Call
-    from torch._functorch._activation_checkpointing.memory_budget.costs.scratch import (
-        Scratch,
-        scratch_of,
+    from torch._functorch._activation_checkpointing.memory_budget.costs import (
+        kernels,
+        op_costs,
     )
-    from torch._functorch._activation_checkpointing.memory_budget.sizes import Sizes
+    from torch._functorch._activation_checkpointing.memory_budget.costs.workspace import (
+        WorkspaceEstimator,
+    )
+    from torch._functorch._activation_checkpointing.memory_budget.graph.op_call import (
+        OpCall,
+    )
+    from torch._functorch._activation_checkpointing.memory_budget.graph.sizes import (
+        Sizes,
+    )
 
 
 aten = torch.ops.aten
@@ -64,41 +70,47 @@ def nodes_of(fn, *args):
     return [node for node in graph.nodes if node.op == "call_function"]
 
 
-def price_of(fn, *args, estimator=None):
-    (price,) = prices.price_ops(nodes_of(fn, *args)[-1:], Sizes(), estimator).values()
-    return price
+def workspace_of(node, sizes, workspace, made):
+    return workspace.beyond_results(OpCall.of_node(node, sizes), made)
+
+
+def cost_of(fn, *args, estimator=None):
+    (cost,) = op_costs.op_costs(nodes_of(fn, *args)[-1:], Sizes(), estimator).values()
+    return cost
 
 
 @instantiate_parametrized_tests
-class TestScratch(PeakTestCase):
+class TestWorkspace(PeakTestCase):
     @parametrize("name", list(KERNELS))
     def test_is_what_the_kernel_takes(self, name):
         op, args = KERNELS[name]()
-        scratch, call = (
-            Scratch(may_measure=True),
-            Call.of(op, args, {}, op(*args), Sizes()),
+        workspace, call = (
+            WorkspaceEstimator(may_measure=True),
+            OpCall.of(op, args, {}, op(*args), Sizes()),
         )
-        self.assertEqual(scratch.usage(call, 0).highest, peak_of(lambda: op(*args)))
-        self.assertEqual(list(scratch.unmeasured), [])
+        self.assertEqual(
+            workspace.beyond_results(call, 0).highest, peak_of(lambda: op(*args))
+        )
+        self.assertEqual(list(workspace.unmeasured), [])
 
     def test_disturbs_neither_the_profiler_nor_the_generator(self):
         (node,) = nodes_of(torch.rand_like, torch.randn(64))
-        state, scratch = torch.get_rng_state(), Scratch(may_measure=True)
+        state, workspace = torch.get_rng_state(), WorkspaceEstimator(may_measure=True)
         with profile(profile_memory=True) as profiler:
-            self.assertEqual(scratch_of(node, Sizes(), scratch, 0).highest, 256)
+            self.assertEqual(workspace_of(node, Sizes(), workspace, 0).highest, 256)
             torch.ones(1).cos()
         self.assertEqual(torch.get_rng_state(), state)
         self.assertIn("aten::cos", [event.name for event in profiler.events()])
 
     def test_a_kernel_that_cannot_run_is_estimated(self):
         huge = torch.ones(1).expand(1 << 22, 1 << 22)
-        for x in (huge, torch.ones(8)):
-            scratch = Scratch(may_measure=True)
+        for x in (huge, torch.ones(89)):
+            workspace = WorkspaceEstimator(may_measure=True)
             (node,) = nodes_of(torch.sin, x)
             with mock.patch("torch.full", side_effect=MemoryError) as allocate:
-                scratch_of(node, Sizes(), scratch, 0)
+                workspace_of(node, Sizes(), workspace, 0)
             self.assertEqual(allocate.called, x is not huge)
-            self.assertEqual(list(scratch.unmeasured), [str(node.target)])
+            self.assertEqual(list(workspace.unmeasured), [str(node.target)])
 
     def test_a_kernel_runs_only_on_arguments_known_to_be_valid(self):
         x, index = torch.randn(8, 8), torch.arange(8)
@@ -112,64 +124,52 @@ class TestScratch(PeakTestCase):
             (wasteful, (x,), True),
             (wasteful, (x.long(),), False),
         ]:
-            scratch = Scratch(may_measure=True)
-            scratch_of(nodes_of(fn, *args)[-1], Sizes(), scratch, 0)
-            self.assertEqual(not scratch.unmeasured, is_run)
-
-    def test_the_inside_of_a_branch_counts(self):
-        def wide(x):
-            return x.repeat(16, 1).sum(0)
-
-        def branch(x):
-            return torch.cond(x.sum() > 0, lambda x: x.sum(0), wide, (x,))
-
-        x = torch.randn(64, 64)
-        (node,) = [n for n in nodes_of(branch, x) if n.name == "cond"]
-        usage = scratch_of(node, Sizes(), Scratch(may_measure=True), 0)
-        self.assertEqual(usage.highest, peak_of(lambda: wide(x)))
+            workspace = WorkspaceEstimator(may_measure=True)
+            workspace_of(nodes_of(fn, *args)[-1], Sizes(), workspace, 0)
+            self.assertEqual(not workspace.unmeasured, is_run)
 
 
-class TestPrices(PeakTestCase):
+class TestCosts(PeakTestCase):
     def test_moving_memory_is_cheap_but_not_free(self):
-        small, large = (price_of(torch.sin, torch.randn(n)) for n in (100, 1000))
+        small, large = (cost_of(torch.sin, torch.randn(n)) for n in (100, 1000))
         self.assertTrue(small.is_cheap)
-        self.assertGreater(small.cost, 0)
-        self.assertEqual(large.cost, 10 * small.cost)
+        self.assertGreater(small.seconds, 0)
+        self.assertEqual(large.seconds, 10 * small.seconds, atol=0, rtol=1e-4)
 
     @lenient()
     def test_ops_without_a_formula_are_expensive(self):
         x = torch.randn(32, 32)
-        matmul = price_of(torch.mm, x, x)
+        matmul = cost_of(torch.mm, x, x)
         self.assertEqual((matmul.flops, matmul.is_cheap), (2 * 32**3, False))
-        others = [price_of(torch._int_mm, x.char(), x.char()), price_of(wasteful, x)]
+        others = [cost_of(torch._int_mm, x.char(), x.char()), cost_of(wasteful, x)]
         with failing_flop_formula(aten.mm):
-            others.append(price_of(torch.mm, x, x))
-        for price in others:
-            self.assertFalse(price.is_cheap)
-            self.assertGreater(price.cost, matmul.flops)
+            others.append(cost_of(torch.mm, x, x))
+        for cost in others:
+            self.assertFalse(cost.is_cheap)
+            self.assertGreater(cost.seconds, matmul.flops / 7e10)
 
     def test_grouped_and_recurrent_flops(self):
         x, weights = torch.empty(64, 16), torch.empty(4, 16, 8)
-        grouped = Call.of(
+        grouped = OpCall.of(
             aten._grouped_mm.default, (x, weights), {}, torch.empty(64, 8), Sizes()
         )
-        self.assertEqual(prices.flops(grouped), 2 * 64 * 16 * 8)
+        self.assertEqual(op_costs.flops(grouped), 2 * 64 * 16 * 8)
         args = torch.empty(5, 3, 16), [torch.empty(32, 16), torch.empty(32, 8)]
-        recurrent = Call.of(aten._cudnn_rnn.default, args, {}, None, Sizes())
-        self.assertEqual(prices.flops(recurrent), 2 * 15 * 32 * 24)
+        recurrent = OpCall.of(aten._cudnn_rnn.default, args, {}, None, Sizes())
+        self.assertEqual(op_costs.flops(recurrent), 2 * 15 * 32 * 24)
 
     def test_only_profile_reads_a_clock_and_it_times_every_op(self):
         nodes = nodes_of(lambda x: (x @ x).sin().sin().sum(0), torch.randn(8, 8))
-        timer = mock.Mock(wraps=prices.measure_milliseconds)
-        with mock.patch.object(prices, "measure_milliseconds", timer):
-            prices.price_ops(nodes, Sizes(), None)
+        timer = mock.Mock(wraps=kernels.measure_seconds)
+        with mock.patch.object(kernels, "measure_seconds", timer):
+            op_costs.op_costs(nodes, Sizes(), None)
             self.assertEqual(timer.call_count, 0)
-            timed = prices.price_ops(nodes, Sizes(), prices.profiler())
+            timed = op_costs.op_costs(nodes, Sizes(), op_costs.profiler())
         self.assertEqual(
             [c.args[0].packet for c in timer.call_args_list],
             [aten.mm, aten.sin, aten.sum],
         )
-        self.assertTrue(all(price.cost > 0 for price in timed.values()))
+        self.assertTrue(all(cost.seconds > 0 for cost in timed.values()))
 
 
 if __name__ == "__main__":

@@ -20,12 +20,15 @@ from torch.testing._internal.common_utils import (
 # Without the patch these are missing, and each test must then fail by itself.
 with contextlib.suppress(ImportError):
     from torch._functorch._activation_checkpointing.memory_budget.backends.inductor.backend import (
-        Inductor,
+        InductorBackend,
     )
-    from torch._functorch._activation_checkpointing.memory_budget.costs.scratch import (
-        Scratch,
+    from torch._functorch._activation_checkpointing.memory_budget.costs.workspace import (
+        WorkspaceEstimator,
     )
-    from torch._functorch._activation_checkpointing.memory_budget.sizes import Sizes
+    from torch._functorch._activation_checkpointing.memory_budget.graph.sizes import (
+        Sizes,
+    )
+    from torch._functorch._activation_checkpointing.memory_budget.plan.plan import Plan
 
 
 class Convolutions(nn.Sequential):
@@ -59,8 +62,11 @@ class TestDryRun(PeakTestCase):
         def checking(*args, num_fwd_outputs, **kwargs):
             passes = partition(*args, num_fwd_outputs=num_fwd_outputs, **kwargs)
             before = traces(), [str(module.graph) for module in passes]
-            backend = Inductor(Sizes(), Scratch(True), num_fwd_outputs, may_donate=True)
-            peaks.extend(backend.check(lambda: passes, is_binding=False).moments)
+            backend = InductorBackend(
+                Sizes(), WorkspaceEstimator(True), num_fwd_outputs, may_donate=True
+            )
+            plan = Plan(frozenset(), is_binding=False)
+            peaks.append(backend.check(plan, lambda: passes).cost(Sizes()).peak)
             self.assertEqual((traces(), [str(m.graph) for m in passes]), before)
             return passes
 

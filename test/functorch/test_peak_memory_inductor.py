@@ -28,12 +28,12 @@ from torch.utils.checkpoint import checkpoint
 # Without the patch these are missing, and each test must then fail by itself.
 with contextlib.suppress(ImportError):
     from torch._functorch._activation_checkpointing.memory_budget.backends.eager import (
-        Eager,
+        EagerBackend,
     )
     from torch._functorch._activation_checkpointing.memory_budget.backends.inductor import (
         backend,
+        constraints,
         passes,
-        schedule,
     )
 
 
@@ -121,7 +121,7 @@ def wasteful(x: torch.Tensor) -> torch.Tensor:
 wasteful.register_fake(torch.empty_like)
 
 
-def scratch_between_equal_buffers():
+def workspace_between_equal_buffers():
     def loss(a, b, x):
         scale = wasteful(a(x).detach().amax(1, keepdim=True))
         return (b(x * scale) * b(x + scale) * b(x - scale)).sum()
@@ -295,7 +295,7 @@ class TestEachMechanismLowersThePeak(PeakTestCase):
             ("forbids_addmm", functools.partial(language_model, count=1, words=8192)),
             ("stores", long_sum),
             ("saves_as_it_is", frozen_convolutions),
-            ("frees_at_once", scratch_between_equal_buffers),
+            ("frees_at_once", workspace_between_equal_buffers),
         ],
         name_fn=lambda method, _: method,
     )
@@ -303,13 +303,13 @@ class TestEachMechanismLowersThePeak(PeakTestCase):
         if method == "frees_at_once" and torch.__version__ < "2.13":
             self.skipTest("this release does not keep the buffer anyway")
         self.check(
-            make, mock.patch.object(schedule.Schedule, method, return_value=False)
+            make, mock.patch.object(constraints.Constraints, method, return_value=False)
         )
 
     def test_the_search_knows_of_fusion(self):
         self.check(
             language_model,
-            mock.patch.object(backend.Inductor, "kernels", Eager.kernels),
+            mock.patch.object(backend.InductorBackend, "fusion", EagerBackend.fusion),
         )
 
 

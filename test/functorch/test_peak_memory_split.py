@@ -22,12 +22,12 @@ from torch.testing._internal.common_utils import (
 
 # Without the patch these are missing, and each test must then fail by itself.
 with contextlib.suppress(ImportError):
-    from torch._functorch._activation_checkpointing.memory_budget.peak import search
-    from torch._functorch._activation_checkpointing.memory_budget.report import text
-    from torch._functorch._activation_checkpointing.memory_budget.split import loop
-    from torch._functorch._activation_checkpointing.memory_budget.split.family import (
-        Family,
+    from torch._functorch._activation_checkpointing.memory_budget.chunking import loop
+    from torch._functorch._activation_checkpointing.memory_budget.partition.planner import (
+        Planner,
     )
+    from torch._functorch._activation_checkpointing.memory_budget.plan import search
+    from torch._functorch._activation_checkpointing.memory_budget.report import plan_log
 
 
 PROGRAMS = int(os.environ.get("MEMORY_BUDGET_ROW_PROGRAMS", 12))
@@ -41,21 +41,23 @@ def split_run(*args, **settings):
 @contextlib.contextmanager
 def counting_loops():
     """Yield the list that gets the bounds of each loop's blocks."""
-    calls, blocks = [], loop._blocks
+    calls, blocks = [], loop._chunks
     with mock.patch.object(
-        loop, "_blocks", lambda *a: calls.append(blocks(*a)) or calls[-1]
+        loop, "_chunks", lambda *a: calls.append(blocks(*a)) or calls[-1]
     ):
         yield calls
 
 
 @contextlib.contextmanager
 def splitting_everything():
-    def best(family, limits, sizes=None, widths=None):
-        return family.member(family.ways()[-1])
+    def lowest(planner, enough):
+        costs = {p: cost for p, cost in planner.estimates.items() if p.is_binding}
+        plans = [plan for plan in costs if plan.chunking == [*costs][-1].chunking]
+        return min(plans, key=lambda plan: costs[plan].seconds)
 
     # Which plan is best does not matter here, and the search takes most of the time.
     with (
-        mock.patch.object(Family, "best", best),
+        mock.patch.object(Planner, "lowest", lowest),
         mock.patch.object(search, "_MAX_SIMULATIONS", 0),
     ):
         yield
@@ -83,7 +85,7 @@ class TestSplitting(PeakTestCase):
         with (
             run.listening(),
             splitting_everything(),
-            self.assertNoLogs(Family.__module__, "WARNING"),
+            self.assertNoLogs(Planner.__module__, "WARNING"),
         ):
             got = program.gradients(run.forward, args)
         self.assertNotIn("may be exceeded", str(run.warnings))
@@ -135,8 +137,8 @@ class TestSplitting(PeakTestCase):
         net, tokens = LanguageModel(returns_logits=True), torch.randint(2048, (1024,))
         run = split_run(net, 1.4 * LOGITS, backend)
         with (
-            mock.patch.object(text, "is_logged", return_value=True),
-            mock.patch.object(text.log, "info") as log,
+            mock.patch.object(plan_log, "is_logged", return_value=True),
+            mock.patch.object(plan_log.log, "info") as log,
         ):
             self.assertLessEqual(run.peak(tokens), 1.4 * LOGITS)
         self.assertEqual(run.warnings, [])
@@ -212,7 +214,7 @@ class TestSplitting(PeakTestCase):
             mock.patch.object(pad_mm, "check_device", return_value=True),
             mock.patch.object(pad_mm, "has_triton", return_value=True),
             torch._inductor.config.patch(force_shape_pad=True),
-            mock.patch.object(loop, "_body", wraps=loop._body) as body,
+            mock.patch.object(loop, "_compiled", wraps=loop._compiled) as body,
         ):
             self.assertLessEqual(run.peak(tokens), 0.5 * LOGITS)
         self.assertEqual(run.warnings, [])

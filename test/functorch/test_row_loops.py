@@ -11,17 +11,17 @@ from torch.testing._internal.common_utils import run_tests
 
 # Without the patch these are missing, and each test must then fail by itself.
 with contextlib.suppress(ImportError):
-    from torch._functorch._activation_checkpointing.memory_budget.split.loop import (
+    from torch._functorch._activation_checkpointing.memory_budget.chunking.loop import (
         by_rows,
     )
-    from torch._functorch._activation_checkpointing.memory_budget.split.program import (
+    from torch._functorch._activation_checkpointing.memory_budget.chunking.loop_body import (
         Input,
+        LoopBody,
         Output,
-        Program,
         ROWS,
         Value,
     )
-    from torch._functorch._activation_checkpointing.memory_budget.split.regions import (
+    from torch._functorch._activation_checkpointing.memory_budget.chunking.regions import (
         Region,
     )
 
@@ -43,7 +43,7 @@ def program(is_compiled=False):
         Output([Value(5)], [ROWS], torch.float32),
         Output([Value(6), Value(2)], [512, 4], torch.float32),
     ]
-    return Program(inputs, 0, steps, outputs, None, is_compiled).text()
+    return LoopBody(inputs, 0, steps, outputs, None, is_compiled).text()
 
 
 class TestRowLoops(PeakTestCase):
@@ -80,7 +80,7 @@ class TestRowLoops(PeakTestCase):
             (seed,) = graph.find_nodes(
                 op="call_function", target=torch.ops.aten.mm.default
             )
-            return Region(seed).is_worth_splitting()
+            return Region(seed).is_worth_chunking()
 
         self.assertEqual([is_split(0), is_split(1)], [False, True])
 

@@ -21,13 +21,13 @@ from torch.utils import _pytree as pytree
 
 # Without the patch these are missing, and each test must then fail by itself.
 with contextlib.suppress(ImportError):
-    from torch._functorch._activation_checkpointing.memory_budget.split import (
+    from torch._functorch._activation_checkpointing.memory_budget.chunking import (
         axes,
         hoisting,
         row_ops,
         stages,
     )
-    from torch._functorch._activation_checkpointing.memory_budget.split.loop import (
+    from torch._functorch._activation_checkpointing.memory_budget.chunking.loop import (
         by_rows,
     )
 
@@ -112,21 +112,24 @@ def loops(op, args, kwargs, result):
 
     args, kwargs = pytree.tree_map_only(torch.Tensor, node_for, (args, kwargs))
     node = node_for(result, op, *args, **kwargs)
-    for reading in axes.readings(node, COUNT, False):
-        ops, sink, want = {node: reading}, node, result
-        if rows := reading.result:
+    for mapping in axes.row_mappings(node, COUNT, False):
+        ops, sink, want = {node: mapping}, node, result
+        if rows := mapping.result:
             if not isinstance(result, torch.Tensor):
                 want = result[-1]
                 sink = node_for(want, operator.getitem, node, len(result) - 1)
-                ops[sink] = axes.Reading(rows, {node: rows})
+                ops[sink] = axes.RowMapping(rows, {node: rows})
             # This makes the result contiguous, and gives the loop an input with rows.
             everywhere = node_for(torch.ones(want.shape, dtype=torch.bool))
             last = node_for(want.contiguous(), aten.where.self, everywhere, sink, sink)
-            ops[last], sink = axes.Reading(rows, {everywhere: rows, sink: rows}), last
+            ops[last], sink = (
+                axes.RowMapping(rows, {everywhere: rows, sink: rows}),
+                last,
+            )
         region = SimpleNamespace(ops=ops, cut=None)
         stage = stages.Stage(region, [sink], (), is_backward=False)
-        with contextlib.suppress(stages.Unsplittable):
-            text = stage.program(False, ()).text() if not reading.cut else None
+        with contextlib.suppress(stages.CannotChunk):
+            text = stage.body(False, ()).text() if not mapping.cut else None
             if text is not None:
                 inputs = [real[node] for node, _ in stage.inputs]
                 (got,) = by_rows(inputs, [], text, 16)

@@ -16,18 +16,20 @@ from torch.testing._internal.common_utils import (
 
 # Without the patch these are missing, and each test must then fail by itself.
 with contextlib.suppress(ImportError):
-    from torch._functorch._activation_checkpointing.memory_budget.joint_graph import (
+    from torch._functorch._activation_checkpointing.memory_budget.chunking.regions import (
+        is_widening,
+    )
+    from torch._functorch._activation_checkpointing.memory_budget.chunking.rewrite import (
+        ChunkedGraph,
+    )
+    from torch._functorch._activation_checkpointing.memory_budget.graph.joint import (
         JointGraph,
+    )
+    from torch._functorch._activation_checkpointing.memory_budget.graph.sizes import (
+        Sizes,
     )
     from torch._functorch._activation_checkpointing.memory_budget.rules.recompute import (
         RecomputeRules,
-    )
-    from torch._functorch._activation_checkpointing.memory_budget.sizes import Sizes
-    from torch._functorch._activation_checkpointing.memory_budget.split.regions import (
-        is_widening,
-    )
-    from torch._functorch._activation_checkpointing.memory_budget.split.rewrite import (
-        Rewrite,
     )
 
 
@@ -64,12 +66,12 @@ class TestRowRewrite(BudgetTestCase):
             joint.default_plan = choose(graph, node_info, memory_budget)
             rules = RecomputeRules(joint, False)
             whole, split = (
-                Rewrite(rules, 1 + bool(program.head["returns"])) for _ in "ab"
+                ChunkedGraph(rules, 1 + bool(program.head["returns"])) for _ in "ab"
             )
             for seed in filter(is_widening, node_info.required_fw_nodes):
                 if split.copy_of(seed).users:
-                    if (region := split.region(seed)).is_worth_splitting():
-                        split.split(region, Sizes())
+                    if (region := split.region(seed)).is_worth_chunking():
+                        split.chunk(region, Sizes(), 16)
             found.extend([whole, split])
             return joint.default_plan
 

@@ -1,6 +1,5 @@
 # Owner(s): ["module: functorch"]
 import contextlib
-import gc
 import os
 import re
 import subprocess
@@ -10,7 +9,8 @@ import warnings
 from unittest import mock
 
 from memory_budget_utils import lenient, our_warnings, slow
-from peak_memory_utils import Blocks, LanguageModel, peak_of, PeakTestCase, Run
+from peak_memory_utils import Blocks, LanguageModel, PeakTestCase, Run
+from training_utils import by_block, DEVICE, ROWS, Training, TrainingTestCase
 
 import torch
 import torch.distributed as dist
@@ -30,79 +30,19 @@ from torch.utils.checkpoint import checkpoint
 
 # Without the patch these are missing, and each test must then fail by itself.
 with contextlib.suppress(ImportError):
-    from torch._functorch._activation_checkpointing.memory_budget.step import governor
-    from torch._functorch._activation_checkpointing.memory_budget.step.census import (
-        take_census,
+    from torch._functorch._activation_checkpointing.memory_budget.partition import (
+        planner,
+    )
+    from torch._functorch._activation_checkpointing.memory_budget.runtime import (
+        controller,
+    )
+    from torch._functorch._activation_checkpointing.memory_budget.runtime.sharing import (
+        BudgetSharing,
     )
 
 
-DEVICE = torch.device("cpu")
-ROWS = 4096
-# Six blocks take about 36 MB with no budget, and 11 MB with checkpoints.
-BUDGET = 22_000_000
-
-
-def by_block(net, backend="aot_eager"):
-    for block in net.blocks:
-        block.compile(backend=backend)
-    return net
-
-
-def in_use():
-    gc.collect()
-    return take_census(DEVICE)[0].total
-
-
-class Training:
-    def __init__(self, net, budget=BUDGET, make=None):
-        torch._dynamo.reset()
-        torch.compiler.set_memory_budget(None)
-        # Other tests may have left tensors behind.
-        self.budget = budget and budget + in_use()
-        torch.compiler.set_memory_budget(self.budget)
-        self.net, self.warnings, self.compiles = net.to(DEVICE), [], []
-        self.optimizer = torch.optim.AdamW(net.parameters())
-        self.make = make or (lambda rows: torch.randn(rows, 32, device=DEVICE))
-
-    def step(self, rows=ROWS):
-        before = counters["stats"]["unique_graphs"]
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            loss = self.net(self.make(rows))
-            loss.backward()
-            if self.optimizer:
-                self.optimizer.step()
-            self.net.zero_grad()
-        self.warnings += our_warnings(caught)
-        self.compiles.append(counters["stats"]["unique_graphs"] - before)
-        return loss.item()
-
-    def steps(self, count=4):
-        torch.manual_seed(0)
-        return [self.step() for _ in range(count)]
-
-    def peak(self, rows=ROWS):
-        """Measure one more step, as a user would."""
-        return in_use() + peak_of(lambda: self.step(rows))
-
-
 @instantiate_parametrized_tests
-class TestStepBudget(PeakTestCase):
-    def setUp(self):
-        super().setUp()
-        # Hide what other tests left behind, which a census would count and walk.
-        torch._dynamo.reset()
-        gc.collect()
-        gc.freeze()
-        self.addCleanup(gc.unfreeze)
-        self.addCleanup(torch.compiler.set_memory_budget, None)
-
-    def assertUsesTheBudget(self, run, rows=ROWS):
-        self.assertFalse(run.warnings)
-        self.assertLessEqual(torch.compiler.memory_report().measured_peak, run.budget)
-        self.assertTrue(-0.1 * BUDGET <= run.peak(rows) - run.budget <= 0)
-        self.assertEqual(run.compiles[-1], 0)
-
+class TestStepBudget(TrainingTestCase):
     @parametrize("backend", ["aot_eager", slow("inductor")])
     @parametrize("graphs", ["one", "blocks"])
     def test_fits_and_keeps_the_losses(self, graphs, backend):
@@ -116,7 +56,7 @@ class TestStepBudget(PeakTestCase):
             else torch.compile(net, backend=backend)
         )
         run = Training(net)
-        with self.assertLogs(governor.log) as logs:
+        with self.assertLogs(controller.log) as logs:
             self.assertEqual(run.steps(), want)
         self.assertRegex(*logs.output, "measured at .* Compiling again")
         self.assertUsesTheBudget(run)
@@ -141,6 +81,17 @@ class TestStepBudget(PeakTestCase):
             peaks.append(run.peak())
         self.assertEqual(*peaks)
         self.assertEqual(torch.compiler.memory_report().recompute_share, 0)
+        self.assertEqual(sum(run.compiles[1:]), 0)
+
+    def test_a_faster_plan_is_neither_traced_nor_searched_for_again(self):
+        run = Training(by_block(Blocks(6)))
+        run.step()
+        traced = counters["stats"]["unique_graphs"]
+        with mock.patch.object(planner, "find_frontier", side_effect=AssertionError):
+            run.steps()
+        self.assertGreater(sum(run.compiles[1:]), 0)
+        self.assertEqual(counters["stats"]["unique_graphs"], traced)
+        self.assertUsesTheBudget(run)
 
     def test_splits_rows_to_get_below_the_logits(self):
         net = torch.compile(LanguageModel(), backend="aot_eager")
@@ -249,13 +200,13 @@ class TestStepBudget(PeakTestCase):
         self.assertEqual(train(lowest - others)[0], [])
 
     def test_a_prediction_that_was_too_low_is_mended(self):
-        share_out = governor.share_out
+        assign = BudgetSharing.assign
 
-        def too_much(timeline, census, setting, budget, *rest):
-            return share_out(timeline, census, setting, budget + 4_000_000, *rest)
+        def too_much(sharing, snapshot, limit, *rest):
+            return assign(sharing, snapshot, limit + 4_000_000, *rest)
 
         run = Training(by_block(Blocks(6)))
-        with mock.patch.object(governor, "share_out", too_much):
+        with mock.patch.object(BudgetSharing, "assign", too_much):
             run.steps(6)
         self.assertIn("more than was predicted", *run.warnings)
         self.assertLessEqual(run.peak(), run.budget)
@@ -263,7 +214,7 @@ class TestStepBudget(PeakTestCase):
     @lenient()
     def test_a_failure_to_plan_costs_only_time(self):
         run = Training(by_block(Blocks(6)))
-        with mock.patch.object(governor, "share_out", side_effect=KeyError("oh")):
+        with mock.patch.object(BudgetSharing, "assign", side_effect=KeyError("oh")):
             run.steps()
         self.assertRegex(*run.warnings, "KeyError.*keep their lowest plans")
         self.assertLessEqual(run.peak(), run.budget)
@@ -359,7 +310,7 @@ class TestBudgetForOneGraph(PeakTestCase):
         peaks = [run.peak(torch.randn(1024, 128)) for _ in range(2)]
         self.assertLessEqual(peaks[1], 25e6)
         self.assertEqual(run.warnings, [])
-        self.assertGreater(counters["aot_autograd"]["total"], 2)
+        self.assertGreater(counters["aot_autograd"]["ok"], 2)
 
 
 if __name__ == "__main__":

@@ -128,20 +128,23 @@ def test_what_the_released_version_applied(tmp_path, git, then):
 
 def test_imports_run_one_way():
     """A part may import only those listed before it. Few may read config."""
-    order = """solver knapsack strict op_text joint_graph mark sizes device compiles
-    gradients promise rules stock_settings saved_budget options costs backends peak
-    split shapes report commitment config pipeline step
+    order = """solver knapsack strict graph rules stock settings device costs plan
+    backends chunking report partition runtime hooks
     """.split()  # noqa: SIM905
     top = PATCH_SET.root / "torch_overlay/_functorch"
     for file in top.glob("*/*/**/*.py"):
-        rank = [order.index(p) for p in file.with_suffix("").parts if p in order][:1]
+        rank = [order.index(p) for p in file.with_suffix("").parts[-3:] if p in order][
+            :1
+        ]
         # Imports under TYPE_CHECKING are nested, and do not run.
         for node in ast.parse(file.read_text()).body:
             if isinstance(node, ast.ImportFrom) and node.level:
                 for alias in node.names:
                     parts = [*(node.module or "").split("."), alias.name]
+                    parts = [*file.parents[node.level - 1].parts[-2:], *parts]
                     used = [order.index(p) for p in parts if p in order][:1]
-                    assert "config" not in parts or file.stem in ("pipeline", "hooks")
+                    may_read = file.parent.name == "hooks" or file.stem == "recompile"
+                    assert "config" not in parts or may_read
                     assert used <= rank, f"{file.name} imports {'.'.join(parts)}"
 
 
@@ -186,7 +189,7 @@ def test_each_concern_applies_with_only_what_it_requires(tmp_path, git, concern)
 def test_the_stacks_apply_one_on_another(tmp_path, git, capsys):
     repository = stock_repository(tmp_path / "repository", git)
     sizes = []
-    for stack in ("fixes", "solver", "planner"):
+    for stack in ("fixes", "solver", "planner", "run"):
         assert main(["export", str(tmp_path / stack), "--stack", stack]) == 0
         mails = sorted(tmp_path.glob(f"{stack}/*.patch"))
         git(repository, "am", *mails)
@@ -195,7 +198,7 @@ def test_the_stacks_apply_one_on_another(tmp_path, git, capsys):
     assert max(sizes) < 10
     assert sum(sizes) == len(CONCERNS)
     assert main(["export", str(tmp_path / "out"), "--stack", "other"]) == 2
-    assert "choose from fixes, solver, planner" in capsys.readouterr().err
+    assert "choose from fixes, solver, planner, run" in capsys.readouterr().err
 
 
 def test_the_first_commit_is_a_few_lines(tmp_path):

@@ -17,6 +17,7 @@ from typing import Any
 import null_gpu
 import torch
 import torch.distributed as dist
+from torch._dynamo.utils import counters
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 from .cuda_models import build, Job
@@ -33,6 +34,11 @@ class Outcome:
     reserved: int = 0
     last_peak: int = 0
     warnings: list[str] = dataclasses.field(default_factory=list)
+    # Until the last step has ended, with that of the compilers' processes.
+    cpu_seconds: float = 0
+    cache_misses: int = 0
+    # Of the last step. Only the null GPU counts them.
+    matmul_flops: float = 0
     # From the report.
     report: str = ""
     predicted_peak: int = 0
@@ -47,8 +53,12 @@ def where() -> str:
     return f"a real card, {torch.cuda.get_device_name()}"
 
 
-def launch(job: Job, has_budget: bool) -> Outcome:
+def launch(job: Job, has_budget: bool, cache: str | None = None) -> Outcome:
+    """cache is a folder for the compile caches, if not the usual one."""
     variables = os.environ | {"TORCH_MEMORY_BUDGET": f"{job.limit}GB" * has_budget}
+    if cache is not None:
+        variables["TORCHINDUCTOR_CACHE_DIR"] = cache
+        variables["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     command = [sys.executable, "-m", __spec__.name, json.dumps(dataclasses.asdict(job))]
     done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True)
     return Outcome(**json.loads(done.stdout.splitlines()[-1]))
@@ -97,6 +107,7 @@ def train(job: Job, outcome: Outcome) -> None:
     dtype = getattr(torch, job.autocast or "bfloat16")
     for step in range(job.steps):
         torch.cuda.reset_peak_memory_stats()
+        before = _matmul_flops()
         share = _SHARES[step % len(_SHARES)] if job.varies else 1
         for _ in range(job.accumulate):
             with torch.autocast("cuda", dtype, enabled=bool(job.autocast)):
@@ -108,6 +119,13 @@ def train(job: Job, outcome: Outcome) -> None:
         outcome.losses.append(loss.item())
         outcome.last_peak = torch.cuda.max_memory_allocated()
         outcome.reserved = max(outcome.reserved, torch.cuda.max_memory_reserved())
+        outcome.matmul_flops = _matmul_flops() - before
+    outcome.cpu_seconds = sum(os.times()[:4])
+    outcome.cache_misses = counters["aot_autograd"]["autograd_cache_miss"]
+
+
+def _matmul_flops() -> float:
+    return null_gpu.counts().matmul_flops if null_gpu.is_active() else 0
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 from torch._functorch._activation_checkpointing.memory_budget.backends.inductor import (
-    schedule,
+    constraints,
 )
 from torch._inductor import config as inductor_config
 
@@ -36,7 +36,9 @@ def main() -> None:
     logging.disable(logging.WARNING)
     # Its key does not show whether the ban is lifted.
     inductor_config.fx_graph_cache = False
-    lifted = mock.patch.object(schedule.Schedule, "forbids_fusion", return_value=False)
+    lifted = mock.patch.object(
+        constraints.Constraints, "forbids_fusion", return_value=False
+    )
     for name in args.models:
         with args.device:
             workload = REAL_MODELS[name](0.0)

@@ -112,7 +112,7 @@ def main() -> None:
     def after_step(*args: Any) -> None:
         nonlocal clock
         outcome.peaks.append(_take_peak(job.device))
-        outcome.compiles.append(counters["stats"]["unique_graphs"])
+        outcome.compiles.append(counters["aot_autograd"]["ok"])
         outcome.seconds.append(-clock + (clock := time.perf_counter()))
 
     register_optimizer_step_post_hook(torch.compiler.disable(after_step))

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import itertools
 import platform
+import sys
 import time
 import types
 import warnings
@@ -15,10 +16,12 @@ from unittest import mock
 
 import torch
 from torch._functorch import config, partitioners
-from torch._functorch._activation_checkpointing.memory_budget import mark
-from torch._functorch._activation_checkpointing.memory_budget.costs.call import Call
 from torch._functorch._activation_checkpointing.memory_budget.costs.flops import flops
-from torch._functorch._activation_checkpointing.memory_budget.sizes import Sizes
+from torch._functorch._activation_checkpointing.memory_budget.graph import node_meta
+from torch._functorch._activation_checkpointing.memory_budget.graph.op_call import (
+    OpCall,
+)
+from torch._functorch._activation_checkpointing.memory_budget.graph.sizes import Sizes
 from torch.profiler import profile, ProfilerActivity
 
 
@@ -71,15 +74,18 @@ def watch_partitioner(result: Measurement) -> Iterator[None]:
 
     def spy(joint: fx.GraphModule, saved: Any, *args: Any, **kwargs: Any) -> Any:
         forward, backward = extract(joint, saved, *args, **kwargs)
+        # The planner also partitions graphs, to check its plans.
+        if sys._getframe(1).f_globals is not vars(partitioners):
+            return forward, backward
         inputs = forward.graph.find_nodes(op="placeholder")
         result.saved += Sizes().nbytes([node.meta["val"] for node in saved])
         result.saved -= Sizes().nbytes([node.meta["val"] for node in inputs])
-        if promise := mark.read(forward, mark.PROMISE):
-            result.quoted = max(promise.moments)
+        if (record := node_meta.record_of(forward)) and record.check:
+            result.quoted = record.check.cost(record.sizes).peak
         again = {n.name for n in backward.graph.nodes if n.op == "call_function"}
         for node in forward.graph.nodes:
             if node.op == "call_function":
-                count = flops(Call.of_node(node, Sizes()))
+                count = flops(OpCall.of_node(node, Sizes()))
                 result.forward_flops += count
                 result.recomputed_flops += count * (node.name in again)
         return forward, backward

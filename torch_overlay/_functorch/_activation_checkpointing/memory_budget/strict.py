@@ -1,10 +1,40 @@
-"""TORCH_MEMORY_BUDGET_STRICT=1 makes a failure of planning an error.
+"""A failure of planning costs time or memory, but never a right result.
 
-Otherwise a failure costs only time or memory, and so can go unnoticed in a test.
+So it can go unnoticed in a test. TORCH_MEMORY_BUDGET_STRICT=1 makes it an error.
 """
 
+from __future__ import annotations
+
+import contextlib
+import logging
 import os
+from typing import TYPE_CHECKING
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+
+log = logging.getLogger(__name__)
 
 
 def is_strict() -> bool:
     return os.environ.get("TORCH_MEMORY_BUDGET_STRICT") == "1"
+
+
+@contextlib.contextmanager
+def may_fail(handle: Callable[[str], object] | None = None) -> Iterator[None]:
+    """Swallow an exception, and give handle its description.
+
+    A warning that the user has turned into an error still gets through.
+    """
+    try:
+        yield
+    except Warning:
+        raise
+    except Exception as error:
+        if is_strict():
+            raise
+        log.debug("The memory budget goes on after a failure", exc_info=True)
+        if handle is not None:
+            handle(f"{type(error).__name__}: {error}".splitlines()[0])

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TYPE_CHECKING
 
-from ..costs.scratch import peak_of_graph
+from ..graph.joint import OutputUse
 
 
 if TYPE_CHECKING:
@@ -14,73 +14,64 @@ if TYPE_CHECKING:
 
     from torch import fx
 
-    from ..costs.scratch import Scratch
-    from ..joint_graph import Caller, JointGraph
-    from ..sizes import Formula, Sizes
+    from ..costs.workspace import WorkspaceEstimator
+    from ..graph.joint import JointGraph
+    from ..graph.sizes import Sizes
+    from ..plan.plan import CheckResult, Plan
 
     # Returns the forward and the backward graph of a plan.
-    Split = Callable[[], tuple[fx.GraphModule, fx.GraphModule]]
+    Partition = Callable[[], tuple[fx.GraphModule, fx.GraphModule | None]]
 
 
-class Kernels(NamedTuple):
+class Fusion(NamedTuple):
     """How a backend turns ops into kernels."""
 
-    # Generated code, which takes no scratch memory and can work in place.
+    # Generated code, which takes no workspace and can work in place.
     generated: frozenset[fx.Node] = frozenset()
     # Computed inside the kernels that read them, unless they are saved.
     fused: frozenset[fx.Node] = frozenset()
 
 
-class Check(NamedTuple):
-    # The bytes in use at each moment that can be the peak.
-    moments: list[Formula]
-    # The backend's own record of what it checked.
-    evidence: object
-    # At the sizes planned for: the peak of each pass, and the bytes held between them.
-    forward: int = 0
-    backward: int = 0
-    held: int = 0
-
-
 @dataclass
-class Eager:
+class EagerBackend:
+    """The compiler of one graph. For this one the simulation is exact.
+
+    So its methods return None, where other backends give a figure from their own code.
+    """
+
     sizes: Sizes
-    scratch: Scratch
+    workspace: WorkspaceEstimator
     num_fwd_outputs: int
     # Whether the backward pass may overwrite what was saved.
     may_donate: bool
-    caller: Caller | None = None
-    # The share of the budget that the first plan to be checked should take.
-    first_aim: ClassVar[float] = 1
+    output_use: OutputUse = OutputUse()
+    # The share by which its code is likely to exceed the simulation.
+    error: ClassVar[float] = 0
 
-    def kernels(self, joint: JointGraph) -> Kernels:
-        return Kernels()
+    def fusion(self, joint: JointGraph) -> Fusion:
+        return Fusion()
 
     def check(
-        self, split: Split, is_binding: bool, enough: float = math.inf
-    ) -> Check | None:
-        """Return the memory that the backend's own code for both passes will use.
-
-        None means that the simulation has the last word. Raises if it cannot tell.
-        A plan that is not binding is compiled as it would be with no peak budget.
-        The check may stop short once it has seen a peak above enough.
-        """
+        self, plan: Plan, partition: Partition, enough: float = math.inf
+    ) -> CheckResult | None:
+        """Return the memory of both passes. It may stop at a peak above enough."""
         return None
 
-    def peak_of(self, module: fx.GraphModule) -> int:
-        """Return the most that a graph without a backward pass allocates."""
-        return peak_of_graph(module.graph, self.sizes, self.scratch)
+    def check_forward(self, module: fx.GraphModule) -> int | None:
+        """Return the peak of a graph that has no backward pass."""
+        return None
 
-    def follow_plan(
+    def constrain(
         self,
         graph: fx.Graph,
-        check: Check | None,
-        is_binding: bool,
-        key: object,
-        verify: Callable[[list[Formula]], None],
-    ) -> None:
-        """Make the backend keep to the plan, and reuse code only for an equal key.
+        plan: Plan,
+        partition: Partition | None,
+        on_check: Callable[[CheckResult], None],
+    ) -> Callable[[], None] | None:
+        """Make the real compile of graph keep to plan.
 
-        If the code that it then makes is not the code that was checked, it gives
-        verify that code's moments.
+        If partition is given, on_check gets the memory of the real code, unless check
+        has seen the same code already. The function that is returned completes that,
+        and is to be called when the compile has ended.
         """
+        return None

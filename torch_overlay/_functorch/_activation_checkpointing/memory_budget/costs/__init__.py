@@ -1,1 +1,1 @@
-"""What one op costs, in time and in scratch memory."""
+"""The time and the workspace that one op takes."""

@@ -10,12 +10,12 @@ import torch
 from torch.utils import flop_counter
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..graph.op_call import build
 from ..strict import is_strict
-from .call import build
 
 
 if TYPE_CHECKING:
-    from .call import Call, Operand
+    from ..graph.op_call import OpCall, Operand
 
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _MATMULS = ("_mm", "_mm_v2", "addbmm", "mv", "dot", "_trilinear", "_cdist_forwar
 _RECURRENT = ("_cudnn_rnn", "miopen_rnn", "mkldnn_rnn_layer", "_lstm_mps")
 
 
-def flops(call: Call) -> int:
+def flops(call: OpCall) -> int:
     op, registry = call.packet, flop_counter.flop_registry
     if op is aten._scaled_dot_product_flash_attention_for_cpu and op not in registry:
         op = aten._scaled_dot_product_flash_attention
@@ -55,7 +55,7 @@ def flops(call: Call) -> int:
     return 0
 
 
-def guess_flops(call: Call) -> int:
+def guess_flops(call: OpCall) -> int:
     """Take each result to sum products along the first operand's last axis."""
     depth = next((x.shape[-1] for x in call.inputs if x.shape), 1)
     return 2 * depth * sum(x.numel for x in call.results)

@@ -10,12 +10,12 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 
+from ..graph.op_call import leaves
 from ..rules.known_ops import is_collective
-from .call import leaves
 
 
 if TYPE_CHECKING:
-    from .call import Call, Operand
+    from ..graph.op_call import OpCall, Operand
 
 
 aten = torch.ops.aten
@@ -44,7 +44,7 @@ _ATTENTION_BACKWARD = (
 )
 
 
-def may_run(call: Call) -> bool:
+def may_run(call: OpCall) -> bool:
     op, operands = call.op, call.inputs + call.results
     if not isinstance(op, torch._ops.OpOverload) or is_collective(op):
         return False
@@ -76,7 +76,7 @@ def may_run(call: Call) -> bool:
     )
 
 
-def made_up_arguments(call: Call) -> tuple[list[Any], dict[str, Any]]:
+def made_up_arguments(call: OpCall) -> tuple[list[Any], dict[str, Any]]:
     args, kwargs = call.arguments(_made_up)
     if call.packet in _ATTENTION_BACKWARD:
         names = [argument.name for argument in call.op._schema.arguments]

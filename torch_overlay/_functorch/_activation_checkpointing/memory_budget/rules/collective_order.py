@@ -17,14 +17,14 @@ import torch
 from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..joint_graph import is_checkpointed, results_of, tangents_of
+from ..graph.joint import is_checkpointed, results_of, tangents_of
 from .known_ops import is_collective, may_draw
 
 
 if TYPE_CHECKING:
     from torch import fx
 
-    from ..joint_graph import JointGraph
+    from ..graph.joint import JointGraph
 
 
 def fix_collectives_in_place(joint: JointGraph) -> bool:

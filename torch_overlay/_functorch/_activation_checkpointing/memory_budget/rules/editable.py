@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, get_plain_tensors
-from torch.utils import _pytree as pytree
 from torch.utils._ordered_set import OrderedSet
 
-from ..joint_graph import base_of, is_checkpointed, with_views
+from ..graph.joint import base_of, is_checkpointed, outputs_of, with_views
 from .known_ops import CASTS
 
 
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 
     from torch import fx
 
-    from ..joint_graph import JointGraph
+    from ..graph.joint import JointGraph
 
 
 aten = torch.ops.aten
@@ -38,8 +37,11 @@ _WEIGHTS: dict[object, tuple[int, ...]] = {
 }
 
 
-class Editable:
-    """They are known by name and by place, which a rewritten graph keeps."""
+class EditableTensors:
+    """The inputs and outputs that the script may edit between the passes.
+
+    They are known by name and by place, which a chunked copy of the graph keeps.
+    """
 
     def __init__(self, joint: JointGraph) -> None:
         info = joint.node_info
@@ -63,7 +65,7 @@ class Editable:
                 self._inputs.add(node.name)
         self._outputs = [
             k
-            for k, node in enumerate(_outputs(joint.graph))
+            for k, node in enumerate(outputs_of(joint.graph))
             if isinstance(node, torch.fx.Node)
             and info.is_required_fw(node)
             and _storage(node) is not None
@@ -77,12 +79,8 @@ class Editable:
 
     def outputs(self, graph: fx.Graph) -> OrderedSet[fx.Node]:
         """Return the nodes that make their memory."""
-        outputs = _outputs(graph)
+        outputs = outputs_of(graph)
         return OrderedSet(base_of(outputs[k]) for k in self._outputs)
-
-
-def _outputs(graph: fx.Graph) -> list[fx.Node]:
-    return pytree.tree_leaves(graph.output_node().args)
 
 
 def _storage(node: fx.Node) -> int | None:
@@ -116,7 +114,7 @@ def _parameters(inputs: list[fx.Node]) -> tuple[set[int], set[int], set[int]]:
 
 
 def _is_weight(node: fx.Node, joint: JointGraph) -> bool:
-    """A model that is written as a function has plain tensors for its weights."""
+    """Whether a plain tensor is used as a weight, as in a model that is a function."""
     return any(
         _is_weight(user, joint)
         if user.target in CASTS
@@ -131,7 +129,7 @@ def _users(node: fx.Node) -> Iterable[fx.Node]:
 
 
 def _is_read_through_a_cast(weight: fx.Node, read: OrderedSet[fx.Node]) -> bool:
-    """Under autocast the default plan saves a cast of each weight that it needs.
+    """Whether the default plan saves a cast of weight, as it does under autocast.
 
     Holding those would add half of a frozen model's size to every plan. A script that
     edited such a weight would be wrong without autocast.

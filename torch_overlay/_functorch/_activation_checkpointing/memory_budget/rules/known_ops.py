@@ -13,7 +13,7 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch.utils import _pytree as pytree
 
-from ..joint_graph import wrapped_nodes
+from ..graph.joint import wrapped_nodes
 
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from ...._aot_autograd.descriptors import InputMutationAOTOutput
 if TYPE_CHECKING:
     from torch import fx
 
-    from ..joint_graph import JointGraph
+    from ..graph.joint import JointGraph
 
 
 def overwritten_inputs(joint: JointGraph) -> OrderedSet[fx.Node]:

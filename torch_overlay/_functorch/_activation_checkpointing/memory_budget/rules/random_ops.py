@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..joint_graph import is_checkpointed, results_of
+from ..graph.joint import is_checkpointed, results_of
 from . import replay
 from .known_ops import arguments_of, is_random, is_unknown
 
@@ -16,7 +16,7 @@ from .known_ops import arguments_of, is_random, is_unknown
 if TYPE_CHECKING:
     from torch import fx
 
-    from ..joint_graph import JointGraph
+    from ..graph.joint import JointGraph
 
 
 class RandomOps:

@@ -16,8 +16,8 @@ from torch import fx
 from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..joint_graph import is_checkpointed, viewed_node, with_views, wrapped_nodes
-from .editable import Editable
+from ..graph.joint import is_checkpointed, viewed_node, with_views, wrapped_nodes
+from .editable import EditableTensors
 from .known_ops import is_collective
 from .overwritten_inputs import overwritten_inputs, writes_to
 
@@ -25,7 +25,7 @@ from .overwritten_inputs import overwritten_inputs, writes_to
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
 
-    from ..joint_graph import JointGraph
+    from ..graph.joint import JointGraph
 
 
 aten = torch.ops.aten
@@ -42,6 +42,8 @@ _UNDECLARED_MUTATIONS = (
 
 
 class RecomputeRules:
+    """Finds what one graph's backward pass may not redo, and mends plans that do."""
+
     def __init__(self, joint: JointGraph, may_rerun_collectives: bool) -> None:
         self.joint, self.graph, self.node_info = joint, joint.graph, joint.node_info
         self._may_rerun_collectives = may_rerun_collectives
@@ -58,12 +60,14 @@ class RecomputeRules:
     @functools.cached_property
     def changing(self) -> OrderedSet[fx.Node]:
         """The inputs that the backward pass may read only through a copy."""
-        return self.overwritten | self.joint.analysis(Editable).inputs(self.graph)
+        return self.overwritten | self.joint.analysis(EditableTensors).inputs(
+            self.graph
+        )
 
     @functools.cached_property
     def editable_outputs(self) -> OrderedSet[fx.Node]:
         """The results that the backward pass may compute again, but not read."""
-        return self.joint.analysis(Editable).outputs(self.graph)
+        return self.joint.analysis(EditableTensors).outputs(self.graph)
 
     @functools.cached_property
     def _stale(self) -> OrderedSet[fx.Node]:
@@ -96,7 +100,7 @@ class RecomputeRules:
         return self.joint.backward(kept).reads
 
     def is_broken_by(self, saved: list[fx.Node], is_default: bool = False) -> bool:
-        """The default plan is left alone unless the graph shows it to be wrong."""
+        """Whether saved breaks a rule. The default plan can break only one of them."""
         if is_default and not self.overwritten:
             return False
         reads, runs = self.joint.backward(saved)
@@ -210,5 +214,5 @@ def _has_side_effects(node: fx.Node, may_rerun_collectives: bool) -> bool:
 
 
 def _is_tuple(node: fx.Node) -> bool:
-    """Autograd cannot save one, only the results in it."""
+    """Whether its value is a tuple, of which autograd can save only the parts."""
     return isinstance(node.meta.get("val"), (tuple, list))

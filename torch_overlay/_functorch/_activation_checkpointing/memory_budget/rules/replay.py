@@ -24,8 +24,8 @@ from torch import fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .. import op_text
-from ..op_text import Value
+from ..graph import op_text
+from ..graph.op_text import Value
 
 
 if TYPE_CHECKING:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from typing import TYPE_CHECKING
 
-from torch.utils import _pytree as pytree
-
-from ... import mark
-from ...joint_graph import viewed_node, with_views
-from ..eager import Check, Eager, Kernels
+from ...graph import node_meta
+from ...graph.joint import outputs_of, viewed_node, with_views
+from ..eager import EagerBackend, Fusion
+from .constraints import Constraints, WrapperCode
 from .fusion import find_inlining, is_generated
-from .passes import Passes
-from .schedule import Code, Schedule
+from .passes import GeneratedPasses
 
 
 if TYPE_CHECKING:
@@ -21,16 +20,21 @@ if TYPE_CHECKING:
 
     from torch import fx
 
-    from ...joint_graph import JointGraph
-    from ...sizes import Formula
-    from ..eager import Split
+    from ...graph.joint import JointGraph
+    from ...plan.plan import CheckResult, Plan
+    from ..eager import Partition
 
 
-class Inductor(Eager):
-    # A plan that misses by a hair costs a second check, and 2% costs little time.
-    first_aim = 0.98
+@dataclasses.dataclass
+class InductorBackend(EagerBackend):
+    """Checks a plan by running Inductor's own code on fake tensors."""
 
-    def kernels(self, joint: JointGraph) -> Kernels:
+    error = 0.02
+
+    def __post_init__(self) -> None:
+        self._passes: dict[Plan, GeneratedPasses] = {}
+
+    def fusion(self, joint: JointGraph) -> Fusion:
         nodes, is_forward = list(joint.graph.nodes), joint.node_info.is_required_fw
         forward = find_inlining(filter(is_forward, nodes), self.sizes)
         backward = find_inlining(itertools.filterfalse(is_forward, nodes), self.sizes)
@@ -45,46 +49,45 @@ class Inductor(Eager):
                 for user in view.users
             )
         )
-        return Kernels(generated, fused)
+        return Fusion(generated, fused)
 
-    def check(self, split: Split, is_binding: bool, enough: float = math.inf) -> Check:
-        forward, backward = split()
-        passes = Passes(
-            forward,
-            backward,
-            self.num_fwd_outputs,
-            self.sizes,
-            self.scratch,
-            self.caller,
+    def check(
+        self, plan: Plan, partition: Partition, enough: float = math.inf
+    ) -> CheckResult:
+        return self._passes_of(plan, partition).check(enough)
+
+    def check_forward(self, module: fx.GraphModule) -> int:
+        count = len(outputs_of(module.graph))
+        backend = dataclasses.replace(self, num_fwd_outputs=count)
+        return (
+            GeneratedPasses(module, None, backend, False).check().cost(self.sizes).peak
         )
-        schedule = Schedule(is_binding, self.sizes)
-        passes.generate_forward(schedule)
-        # The backward pass takes twice as long to generate.
-        if enough < math.inf:
-            check = passes.replay()
-            if max(map(self.sizes.value, check.moments)) > enough:
-                return check
-        passes.generate_backward(schedule, self.may_donate)
-        return passes.replay()
 
-    def peak_of(self, module: fx.GraphModule) -> int:
-        outputs = len(pytree.tree_leaves(module.graph.output_node().args))
-        passes = Passes(module, module, outputs, self.sizes, self.scratch)
-        passes.generate_forward(Schedule(False, self.sizes))
-        return max(map(self.sizes.value, passes.replay().moments))
-
-    def follow_plan(
+    def constrain(
         self,
         graph: fx.Graph,
-        check: Check | None,
-        is_binding: bool,
-        key: object,
-        verify: Callable[[list[Formula]], None],
-    ) -> None:
-        passes = None if check is None else check.evidence
+        plan: Plan,
+        partition: Partition | None,
+        on_check: Callable[[CheckResult], None],
+    ) -> Callable[[], None] | None:
+        passes = partition and self._passes_of(plan, partition)
 
-        def on_code(is_backward: bool, code: Code) -> None:
-            if isinstance(passes, Passes) and passes.replace(is_backward, code):
-                verify(passes.replay().moments)
+        def on_code(is_backward: bool, code: WrapperCode) -> None:
+            # A first check may lower the bodies of loops, which has to wait until
+            # Inductor has finished with this graph.
+            was_checked = passes is not None and passes.is_complete
+            if passes and passes.replace(is_backward, code) and was_checked:
+                on_check(passes.check())
 
-        mark.write(graph, mark.SCHEDULE, Schedule(is_binding, self.sizes, key, on_code))
+        def finish() -> None:
+            if passes:
+                on_check(passes.check())
+
+        constraints = Constraints(plan.is_binding, self.sizes, on_code)
+        node_meta.write(graph, node_meta.CONSTRAINTS, constraints)
+        return finish
+
+    def _passes_of(self, plan: Plan, partition: Partition) -> GeneratedPasses:
+        if plan not in self._passes:
+            self._passes[plan] = GeneratedPasses(*partition(), self, plan.is_binding)
+        return self._passes[plan]

@@ -10,13 +10,13 @@ from torch.utils import _pytree as pytree
 
 
 if TYPE_CHECKING:
-    from ...sizes import Sizes
+    from ...graph.sizes import Sizes
 
 
 aten = torch.ops.aten
 
 
-class Answers:
+class DataDependentResults:
     """Gives each such call the largest result that its node in the graph allows.
 
     Any other question about data is the condition of a branch, and gets side.

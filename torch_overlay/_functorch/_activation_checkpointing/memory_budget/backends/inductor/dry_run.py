@@ -8,15 +8,15 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch.utils._python_dispatch import _disable_current_modes, TorchDispatchMode
 
-from ...costs.call import Call
-from ...sizes import tensors_in
+from ...graph.op_call import OpCall
+from ...graph.sizes import tensors_in
 
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from ...costs.scratch import Scratch
-    from ...sizes import Formula, Sizes
+    from ...costs.workspace import WorkspaceEstimator
+    from ...graph.sizes import Formula, Sizes
 
 
 aten = torch.ops.aten
@@ -27,7 +27,7 @@ _REPLAYS = (
 )
 
 
-class Ledger(TorchDispatchMode):
+class AllocationTracker(TorchDispatchMode):
     """Counts a storage from the op that makes it until Python lets go of it.
 
     answer gives the result of an op that depends on data, and otherwise None.
@@ -36,13 +36,13 @@ class Ledger(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
-        self, sizes: Sizes, scratch: Scratch, answer: Callable[..., Any]
+        self, sizes: Sizes, workspace: WorkspaceEstimator, answer: Callable[..., Any]
     ) -> None:
         super().__init__()
-        self._sizes, self._scratch, self._answer = sizes, scratch, answer
+        self._sizes, self._workspace, self._answer = sizes, workspace, answer
         self._seen: dict[int, Formula] = {}
         self._live: Formula = 0
-        self.moments: dict[Formula, None] = {0: None}
+        self.live_bytes: dict[Formula, None] = {0: None}
 
     def count(self, values: Any, is_free: bool = False) -> Formula:
         """Start to count the storages in values that are new. Return their bytes."""
@@ -64,16 +64,16 @@ class Ledger(TorchDispatchMode):
         keys = dict.fromkeys(x.untyped_storage()._cdata for x in tensors_in(values))
         return sum(self._seen.get(key, 0) for key in keys)
 
-    def turn_page(self) -> list[Formula]:
-        """Return the moments since the last call."""
-        moments, self.moments = list(self.moments), {}
-        return moments
+    def take(self) -> list[Formula]:
+        """Return the bytes that were in use at each op since the last call."""
+        live_bytes, self.live_bytes = list(self.live_bytes), {}
+        return live_bytes
 
     def note(self, extra: Formula = 0) -> None:
-        self.moments[self._live + extra] = None
+        self.live_bytes[self._live + extra] = None
 
     def _higher_order(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """A checkpoint's random ops come wrapped, with a generator's state."""
+        """Run a higher-order op, such as the wrapper of a checkpoint's random op."""
         if op.name() not in _REPLAYS:
             self.count(result := op(*args, **kwargs))
             self.note()
@@ -103,8 +103,8 @@ class Ledger(TorchDispatchMode):
         if op in _NO_KERNEL or not tensors_in(result):
             self.note()
             return result
-        call = Call.of(op, args, kwargs, result, self._sizes)
-        usage = self._scratch.usage(call, self._sizes.value(made))
-        grows_with = () if self._scratch.is_declared(op) else (args, kwargs, result)
+        call = OpCall.of(op, args, kwargs, result, self._sizes)
+        usage = self._workspace.beyond_results(call, self._sizes.value(made), True)
+        grows_with = () if op in self._workspace.declared else (args, kwargs, result)
         self.note(self._sizes.growing(usage.highest, grows_with))
         return result

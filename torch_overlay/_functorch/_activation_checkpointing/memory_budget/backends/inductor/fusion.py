@@ -10,11 +10,11 @@ from __future__ import annotations
 from typing import NamedTuple, TYPE_CHECKING
 
 import torch
-from torch._inductor import lowering
+from torch._inductor import config, lowering
 from torch.utils._ordered_set import OrderedSet
 
-from ...joint_graph import does_work, viewed_node
-from ...sizes import tensors_in
+from ...graph.joint import does_work, viewed_node
+from ...graph.sizes import tensors_in
 
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from torch import fx
 
-    from ...sizes import Sizes
+    from ...graph.sizes import Sizes
 
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -42,9 +42,13 @@ _ELEMENTWISE = (
 # Storing takes time, so it must free half as much again as it takes. Then small
 # operands, such as a bias or a norm's statistics, never tip the balance.
 _WORTH_STORING = 1.5
+# A reduction over more elements than this is a loop, and keeps no row in registers.
+_LONGEST_IN_REGISTERS = 1024
 
 
 class Inlining(NamedTuple):
+    """The pointwise results of one pass, by whether they should reach memory."""
+
     inlined: OrderedSet[fx.Node]
     # Inlining these would hold more memory than storing them.
     better_stored: OrderedSet[fx.Node]
@@ -68,8 +72,8 @@ def is_library_call(node: fx.Node) -> bool:
 
 
 def find_inlining(nodes: Iterable[fx.Node], sizes: Sizes) -> Inlining:
-    """nodes are one pass, in order."""
-    # Kernels between two library calls can fuse, so time is counted in those calls.
+    """Sort the pointwise results of one pass, whose nodes are given in order."""
+    # Fusion between two library calls can fuse, so time is counted in those calls.
     time: dict[fx.Node, int] = {}
     base: dict[fx.Node, fx.Node] = {}
     readers: dict[fx.Node, list[fx.Node]] = {}
@@ -102,10 +106,20 @@ def find_inlining(nodes: Iterable[fx.Node], sizes: Sizes) -> Inlining:
         is_far = until > time[node]
         if is_far and extra >= _WORTH_STORING * sizes.nbytes(node.meta.get("val")) > 0:
             result.better_stored.add(node)
-        else:
+        elif not _is_stored_anyway(node, len(stored), users, sizes):
             result.inlined.add(node)
             operands[node] = stored
     return result
+
+
+def _is_stored_anyway(
+    node: fx.Node, operands: int, users: list[fx.Node], sizes: Sizes
+) -> bool:
+    """Whether it has many operands, and a long reduction and another op read it."""
+    if len(users) < 2 or operands <= config.realize_reads_threshold:
+        return False
+    results = (sizes.nbytes(user.meta.get("val")) for user in users)
+    return 0 < min(results) * _LONGEST_IN_REGISTERS < sizes.nbytes(node.meta["val"])
 
 
 def _is_elementwise(node: fx.Node) -> bool:

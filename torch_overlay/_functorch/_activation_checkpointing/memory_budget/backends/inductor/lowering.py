@@ -19,7 +19,7 @@ from torch._inductor.debug import DebugContext
 from torch._inductor.utils import BoxedBool
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ... import mark
+from ...graph import node_meta
 
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     from torch import fx
 
-    from .schedule import Code, Schedule
+    from .constraints import Constraints, WrapperCode
 
 
 # These read a clock, compile, write files, talk to other ranks, or give code that
@@ -43,24 +43,28 @@ _SWITCHED_OFF = (
 
 
 class _Generated(BaseException):
-    """Not an Exception, so that nothing on the way takes it for a failure."""
+    """Carries the code out. As an Exception it would be taken for a failure."""
 
 
 def generate_code(
     module: fx.GraphModule,
     inputs: list[Any],
-    schedule: Schedule,
+    constraints: Constraints,
     user_visible: list[int],
     donated: list[int] | None = None,
-) -> Code:
-    """donated is given for a backward pass: the inputs that it may overwrite."""
+) -> WrapperCode:
+    """Return one pass's code. A backward pass has donated, the inputs it may reuse."""
 
-    def stop(is_backward: bool, code: Code) -> NoReturn:
+    def stop(is_backward: bool, code: WrapperCode) -> NoReturn:
         raise _Generated(code)
 
     with _disable_current_modes():
         module = copy.deepcopy(module)
-    mark.write(module.graph, mark.SCHEDULE, dataclasses.replace(schedule, on_code=stop))
+    node_meta.write(
+        module.graph,
+        node_meta.CONSTRAINTS,
+        dataclasses.replace(constraints, on_code=stop),
+    )
     module.graph.output_node().meta["user_visible_output_idxs"] = user_visible
     compile_fx._recursive_record_user_visible_output_idxs(module)
     try:
@@ -72,7 +76,7 @@ def generate_code(
                 {"cudagraphs": BoxedBool(False), "is_backward": donated is not None},
             )
     except _Generated as generated:
-        code: Code = generated.args[0]
+        code: WrapperCode = generated.args[0]
         return code
     raise RuntimeError("Inductor did not hand over its code")
 

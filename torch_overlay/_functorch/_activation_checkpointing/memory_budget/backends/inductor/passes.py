@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -13,22 +14,22 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ....._aot_autograd import descriptors
-from ...joint_graph import is_freed_early, tangents_of
-from ...sizes import highest
-from ..eager import Check
+from ...graph.joint import is_freed_early, outputs_of, tangents_of
+from ...graph.sizes import highest
+from ...plan.plan import CheckResult
 from . import wrapper
-from .data_dependent import Answers
-from .dry_run import Ledger
+from .constraints import Constraints
+from .data_dependent import DataDependentResults
+from .dry_run import AllocationTracker
 from .lowering import generate_code
 
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from ...costs.scratch import Scratch
-    from ...joint_graph import Caller
-    from ...sizes import Formula, Sizes
-    from .schedule import Code, Schedule
+    from ...graph.sizes import Formula
+    from ..eager import EagerBackend
+    from .constraints import WrapperCode
 
 
 _NOT_THE_USERS = (
@@ -37,23 +38,43 @@ _NOT_THE_USERS = (
 )
 
 
-class Passes:
+class GeneratedPasses:
+    """Inductor's code for the two passes of one plan, and the memory that it takes.
+
+    The code is generated on demand, unless the real compile has supplied it.
+    """
+
     def __init__(
         self,
         forward: fx.GraphModule,
-        backward: fx.GraphModule,
-        num_fwd_outputs: int,
-        sizes: Sizes,
-        scratch: Scratch,
-        caller: Caller | None = None,
+        backward: fx.GraphModule | None,
+        backend: EagerBackend,
+        is_binding: bool,
     ) -> None:
-        self._caller = caller
-        self._forward, self._backward = forward, backward
-        self._num_outputs, self._sizes, self._scratch = num_fwd_outputs, sizes, scratch
+        self._forward, self._backend = forward, backend
+        self._backward: Any = backward
+        self._num_outputs, self._sizes = backend.num_fwd_outputs, backend.sizes
+        self._constraints = Constraints(is_binding, backend.sizes)
         self._fake_mode: Any = torch._guards.TracingContext.get().fake_mode
-        self._code: list[Code] = []
+        # By whether it is the backward pass's.
+        self._code: dict[bool, WrapperCode] = {}
 
-    def generate_forward(self, schedule: Schedule) -> None:
+    @property
+    def is_complete(self) -> bool:
+        return len(self._code) == 1 + (self._backward is not None)
+
+    def check(self, enough: float = math.inf) -> CheckResult:
+        """Stop after the forward pass if that alone takes more than enough."""
+        if False not in self._code:
+            self._code[False] = self._generate_forward()
+        if not self.is_complete:
+            if enough < math.inf:
+                if (result := self._run()).cost(self._sizes).peak > enough:
+                    return result
+            self._code[True] = self._generate_backward()
+        return self._run()
+
+    def _generate_forward(self) -> WrapperCode:
         forward, count = self._forward, self._num_outputs
         descs = forward.graph.output_node().meta.get("desc") or [None] * count
         visible = [
@@ -61,23 +82,22 @@ class Passes:
             for i, node in enumerate(_outputs(forward)[:count])
             if isinstance(node, fx.Node) and not isinstance(descs[i], _NOT_THE_USERS)
         ]
-        self._code = [
-            generate_code(forward, _values(_inputs(forward)), schedule, visible)
-        ]
+        inputs = _values(_inputs(forward))
+        return generate_code(forward, inputs, self._constraints, visible)
 
-    def generate_backward(self, schedule: Schedule, may_donate: bool) -> None:
+    def _generate_backward(self) -> WrapperCode:
         from ....._aot_autograd.graph_compile import collect_fw_donated_buffer_idxs
 
         forward, backward, count = self._forward, self._backward, self._num_outputs
         # The backward pass is compiled for the layouts that the forward pass chose.
-        strides = dict(zip(_names(_outputs(forward)), self._code[0].output_strides))
+        strides = dict(zip(_names(_outputs(forward)), self._code[False].output_strides))
         with self._faking():
             saved = [
                 self._with_strides(node.meta["val"], strides.get(node.name))
                 for node in _inputs(backward)
             ]
         donated = []
-        if may_donate:
+        if self._backend.may_donate:
             tangents = tangents_of(backward.graph)
             donated = collect_fw_donated_buffer_idxs(
                 _tensors(_inputs(forward)),
@@ -88,46 +108,43 @@ class Passes:
         visible = [
             i for i, n in enumerate(_outputs(backward)) if isinstance(n, fx.Node)
         ]
-        self._code.append(generate_code(backward, saved, schedule, visible, donated))
+        return generate_code(backward, saved, self._constraints, visible, donated)
 
-    def replace(self, is_backward: bool, code: Code) -> bool:
-        """Take the code of the real compile. Return whether it is any different."""
-        before = self._code[is_backward]
+    def replace(self, is_backward: bool, code: WrapperCode) -> bool:
+        """Take the code of the real compile. Return whether it is new or different."""
         # Code in C++ cannot be followed, but allocates as its Python twin does.
         if "def call(" not in code.text:
             return False
-        self._code[is_backward] = code
-        return wrapper.outline(before.text) != wrapper.outline(code.text)
+        old, self._code[is_backward] = self._code.get(is_backward), code
+        return old is None or wrapper.outline(old.text) != wrapper.outline(code.text)
 
-    def replay(self) -> Check:
-        """Take the highest moments, down either side of any branch."""
-        branches = any("false_graph" in code.text for code in self._code)
+    def _run(self) -> CheckResult:
+        """Run the code on fake tensors, down either side of any branch."""
+        branches = any("false_graph" in code.text for code in self._code.values())
         sides = (True, False) if branches else (True,)
         with self._faking():
-            forwards, backwards, held = zip(*map(self._replay, sides))
-        forward, backward = (
-            highest(itertools.chain(*m)) for m in (forwards, backwards)
+            forwards, backwards, saved = zip(*map(self._run_side, sides))
+        return CheckResult(
+            highest(itertools.chain(*forwards)),
+            highest(itertools.chain(*backwards)),
+            max(saved, key=self._sizes.value),
         )
-        extra = self._caller.forward_extra if self._caller else 0
-        moments = highest([*(moment + extra for moment in forward), *backward])
-        figures = (max(map(self._sizes.value, m)) for m in (forward, backward, held))
-        return Check(moments, self, *figures)
 
-    def _replay(self, side: bool) -> tuple[list[Formula], list[Formula], Formula]:
-        """Return the moments of each pass, and the bytes held between them."""
-        answers = Answers([self._forward, self._backward], self._sizes, side)
-        ledger = Ledger(self._sizes, self._scratch, answers)
+    def _run_side(self, side: bool) -> CheckResult:
+        modules = [*filter(None, (self._forward, self._backward))]
+        answers = DataDependentResults(modules, self._sizes, side)
+        tracker = AllocationTracker(self._sizes, self._backend.workspace, answers)
         forward, *backward = (
             wrapper.load(code.text, self._made_up(code.constants))
-            for code in self._code
+            for _, code in sorted(self._code.items())
         )
         inputs = self._made_up(_values(_inputs(self._forward)))
-        ledger.count(inputs, is_free=True)
-        with ledger:
+        tracker.count(inputs, is_free=True)
+        with tracker:
             results = list(forward(inputs.copy()))
-        forward_moments = ledger.turn_page()
+        forward_bytes = tracker.take()
         if not backward:
-            return forward_moments, [], 0
+            return CheckResult(forward_bytes, [], 0)
         saved = dict(zip(_names(_outputs(self._forward)), results))
         # A checkpoint's generator states have other names in the backward pass.
         states = [n.name for n in _outputs(self._forward) if _is_rng_state(n)]
@@ -136,16 +153,18 @@ class Passes:
         ]
         saved |= zip(names, [saved[name] for name in states])
         # The caller holds the outputs, and autograd gives up everything else.
-        released = self._caller.released if self._caller else ()
-        measured = [results[k] for k in (self._caller.measured if self._caller else ())]
-        results = [results[k] for k in range(self._num_outputs) if k not in released]
+        use = self._backend.output_use
+        measured = [results[k] for k in use.measured]
+        results = [
+            results[k] for k in range(self._num_outputs) if k not in use.released
+        ]
         args = [
             saved[node.name] if node.name in saved else self._made_up(node.meta["val"])
             for node in _inputs(self._backward)
         ]
         saved.clear()
-        held = ledger.bytes_of([args, results, measured])
-        held -= ledger.bytes_of([results, measured])
+        saved_bytes = tracker.bytes_of([args, results, measured])
+        saved_bytes -= tracker.bytes_of([results, measured])
         measured.clear()
         tangents = tangents_of(self._backward.graph)
         results += [
@@ -153,17 +172,18 @@ class Passes:
             for node, arg in zip(_inputs(self._backward), args)
             if node in tangents and not is_freed_early(node)
         ]
-        ledger.count(args)
-        ledger.note()
-        with ledger:
+        tracker.count(args)
+        tracker.note()
+        with tracker:
             gradients = backward[0](args)
-        ledger.note(self._copied_by_autograd(inputs, gradients))
-        return forward_moments, ledger.turn_page(), held
+        tracker.note(self._copied_by_autograd(inputs, gradients))
+        return CheckResult(forward_bytes, tracker.take(), saved_bytes)
 
     def _copied_by_autograd(self, inputs: list[Any], gradients: Any) -> Formula:
-        """A gradient becomes .grad as it is only if its layout is the input's.
+        """Return the bytes that autograd takes to copy gradients into .grad.
 
-        A copy replaces it, so only one is extra at a time, unless it is shared.
+        It copies one whose layout is not the input's. The copy replaces it, so only
+        one is extra at a time, unless it is shared.
         """
         sizes = self._sizes
         pairs = [
@@ -221,7 +241,7 @@ def _inputs(module: fx.GraphModule) -> list[fx.Node]:
 
 
 def _outputs(module: fx.GraphModule) -> list[Any]:
-    return pytree.tree_leaves(module.graph.output_node().args)
+    return outputs_of(module.graph)
 
 
 def _is_rng_state(node: Any) -> bool:

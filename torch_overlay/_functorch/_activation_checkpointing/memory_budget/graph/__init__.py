@@ -1,0 +1,1 @@
+"""The joint graph, its sizes, and ways to describe its ops."""

@@ -1,0 +1,130 @@
+"""The budget of the whole process: setting it, reporting on it, and its hooks.
+
+Until a budget is set or a report is asked for, nothing is registered anywhere.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import warnings
+from typing import Any, TYPE_CHECKING
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ..device.lookup import device_of, likely_device
+from ..runtime import out_of_memory
+from ..runtime.controller import BudgetController
+from ..runtime.monitor import NOTHING_IS_COMPILED
+from ..runtime.tracker import CallTracker
+from ..settings import parse_run_budget
+from . import compiler
+
+
+if TYPE_CHECKING:
+    from ..runtime.memory_report import MemoryReport
+    from ..settings import Budget
+
+
+budget: Budget | None = None
+# It is made once the device is known.
+controller: BudgetController | None = None
+# Undoes all that has been registered. None if nothing has.
+_hooks: contextlib.ExitStack | None = None
+
+
+def set_memory_budget(setting: object, name: str = "The memory budget") -> None:
+    global budget, controller, _hooks
+    new = parse_run_budget(setting, name)
+    if new == budget and new is not None:
+        return
+    # Code that is compiled already belongs to another budget.
+    if (new != budget or controller) and "_dynamo" in vars(torch):
+        torch._dynamo.reset_code_caches()
+    if _hooks is not None:
+        _hooks.close()
+    budget, controller, _hooks = new, None, None
+    compiler.controller_for, compiler.tracker = None, CallTracker()
+    if new is not None:
+        _hook().enter_context(out_of_memory.noting(_explain_out_of_memory))
+
+
+def memory_report() -> MemoryReport:
+    _hook()
+    if controller is not None:
+        return controller.report()
+    # The device is only a guess, and no step may follow.
+    device = likely_device()
+    if not ((now := device.in_use()) and now.level):
+        device = device_of([])
+    with contextlib.closing(
+        BudgetController(budget, device, compiler.tracker)
+    ) as passing:
+        if device.is_accelerator:
+            passing.monitor.measured = torch.accelerator.max_memory_allocated(
+                device.where
+            )
+            passing.monitor.reserved = torch.accelerator.max_memory_reserved(
+                device.where
+            )
+        return passing.report()
+
+
+def _controller_for(tensors: list[torch.Tensor]) -> BudgetController:
+    """The first tensors that are trained decide which device the budget is for."""
+    global controller
+    if controller is None:
+        controller = BudgetController(budget, device_of(tensors), compiler.tracker)
+        _hook().callback(controller.close)
+        if controller.limit is not None:
+            _hook().enter_context(controller.device.limited_to(controller.limit.asked))
+    return controller
+
+
+def _hook() -> contextlib.ExitStack:
+    global _hooks
+    if _hooks is None:
+        _hooks, compiler.controller_for = contextlib.ExitStack(), _controller_for
+        _hooks.enter_context(register_optimizer_step_post_hook(_after_optimizer))
+        before_profiler = torch.autograd.profiler._before_profiler_start
+        before_profiler.append(_yield_to_profiler)
+        _hooks.callback(before_profiler.remove, _yield_to_profiler)
+        atexit.register(_at_exit)
+        _hooks.callback(atexit.unregister, _at_exit)
+        _stop_profiling_in_children()
+    return _hooks
+
+
+@functools.cache
+def _stop_profiling_in_children() -> None:
+    """A data loader's workers would go on recording for ever."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_yield_to_profiler)
+
+
+def _yield_to_profiler() -> None:
+    if controller is not None:
+        controller.recorder.meter.yield_to_profiler()
+
+
+@torch._disable_dynamo
+def _after_optimizer(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    _controller_for(optimizer.param_groups[0]["params"]).after_optimizer(optimizer)
+
+
+def _explain_out_of_memory() -> str | None:
+    device = controller.device if controller else likely_device()
+    if budget is None or device.in_use() is None:
+        return None
+    return out_of_memory.respond(budget, device, controller)
+
+
+def _at_exit() -> None:
+    if controller is not None:
+        controller.finish()
+    # Launchers and workers inherit the variable, but differentiate nothing.
+    elif budget is not None and torch.autograd._get_sequence_nr():
+        warnings.warn(f"{budget.text} {NOTHING_IS_COMPILED}", stacklevel=1)

@@ -1,1 +1,0 @@
-"""From a graph to its frontier: model, simulation, moves, search, frontier."""

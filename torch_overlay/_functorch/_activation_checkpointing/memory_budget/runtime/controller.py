@@ -1,0 +1,434 @@
+"""Runs the budget for a whole run: decides when to measure a step and when to plan.
+
+Every graph starts on a low plan. Once a typical step has been measured, what is left is
+shared out, and the step is measured again under the faster plans. Whenever something
+new comes, graphs go back to their base plans until it has been measured too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+from typing import Any, TYPE_CHECKING
+
+import torch
+
+from ..device.base import Meter, Reading
+from ..graph.sizes import format_bytes
+from ..plan.select import lowest_for_calls
+from ..strict import may_fail
+from .first_request import FirstRequest
+from .limit import Limit
+from .memory_report import build_report, largest_eager_allocations
+from .monitor import Monitor, NOTHING_IS_COMPILED
+from .recorder import StepRecorder
+from .sharing import BudgetSharing
+from .steps import StepCounter
+from .timeline import Ran, Timeline
+from .tracker import CallObserver, is_in_backward, saved_tensors_hooks
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    from ..device.base import Device
+    from ..plan.request import PlanRequest
+    from ..settings import Budget
+    from .graph import CompiledGraph, CompiledPlan
+    from .memory_report import MemoryReport
+    from .recorder import MeasuredStep
+    from .tracker import CallTracker, GraphCall
+
+
+log = logging.getLogger(__name__)
+
+# After so many rounds of compiling, graphs make do with the plans that they have.
+_MAX_ROUNDS = 5
+# A meter that is off by more than this share of the peak is given one more step.
+_DRIFT = 0.01
+# After so many steps in a row that could not be measured, the user is told.
+_MOST_UNMEASURED = 8
+# Eager code's allocations are traced if they are this share of the peak.
+_WORTH_TRACING = 0.1
+
+
+class BudgetController(CallObserver):
+    """One for the process. With no budget it only measures."""
+
+    def __init__(
+        self, budget: Budget | None, device: Device, tracker: CallTracker
+    ) -> None:
+        self.device, self.tracker = device, tracker
+        self.recorder, self.timeline = StepRecorder(device, tracker), Timeline()
+        self.recorder.start()
+        self.limit = budget and Limit(budget, device, self.recorder.snapshot.total)
+        self.monitor = Monitor(self.limit, device)
+        self.sharing, self._steps = BudgetSharing(self.timeline), StepCounter()
+        # The graphs that have been called, and how the first request of each was made.
+        self.graphs: dict[CompiledGraph, None] = {}
+        self._first_requests: dict[CompiledGraph, FirstRequest] = {}
+
+        self.is_measuring = True
+        # Whether something has changed that the faster plans do not allow for.
+        self._is_cautious = True
+        # Whether the base plans leave too little room to try any others.
+        self._only_just_fits = False
+        # Bytes that plans must leave unused, because earlier ones were too high.
+        self._penalty = 0
+        self._rounds = self._unmeasured = 0
+        self._has_drifted = self._has_private_pools = False
+        self._eager_allocations: list[tuple[str, int]] | None = None
+        self._tuned: set[object] = set()
+
+        # Of the present step. On an accelerator, one that compiles or tunes is not
+        # like the others.
+        self.is_warming_up = True
+
+    def add(
+        self, graph: CompiledGraph, inputs: list[torch.Tensor]
+    ) -> PlanRequest | None:
+        """Follow a graph that is about to be compiled, and return its first request."""
+        graph.observers += [self.recorder, self]
+        graph.before_call = functools.partial(self._safely, self._before_call)
+        graph.around_compile = self._compiling
+        # It may be an evaluation pass, which must fit too.
+        self._safely(self._measure_again)
+        if self.limit is None:
+            return None
+        first = FirstRequest.of(inputs, self.recorder)
+        self._first_requests[graph] = first
+        return first.at(self.limit.reserved, self.limit.setting)
+
+    def choose_plan(self, graph: CompiledGraph) -> CompiledPlan:
+        if is_in_backward() or (graph.is_under_hooks and graph.depth):
+            return graph.latest
+        if graph.assignment and not self._is_cautious:
+            if graph.assignment.plan not in graph.faster_plans:
+                self._safely(self.sharing.compile, graph, graph.table)
+            if graph.assignment and graph.depth in graph.assignment.depths:
+                faster = graph.faster_plans[graph.assignment.plan]
+                if faster.is_valid(graph.values):
+                    return faster
+        base = graph.base
+        compiled = graph.safe_plan([base])
+        if compiled is not base and graph.base is not base:
+            self._be_cautious()
+        return compiled
+
+    def run_forward(
+        self, call: GraphCall, forward: Callable[..., Any], *args: Any
+    ) -> Any:
+        self._steps.calls.append(call)
+        return forward(*args)
+
+    def after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if is_in_backward():
+            self._steps.optimizes_in_backward = True
+        else:
+            self._safely(self._after_optimizer, optimizer)
+
+    @property
+    def has_faster_plans(self) -> bool:
+        is_assigned = not self._is_cautious and bool(self._assignments())
+        return is_assigned or any(graph.has_stock_plan for graph in self.graphs)
+
+    def after_out_of_memory(self, excess: int) -> None:
+        """Let a script that catches the error try again under the lowest plans."""
+        if self.has_faster_plans:
+            for graph in self.graphs:
+                graph.give_up_stock_plan()
+            self._retreat(excess)
+
+    def _retreat(self, excess: int) -> None:
+        """Go back to the base plans, and have the next ones take excess bytes less."""
+        self._penalty += excess
+        self._be_cautious()
+
+    def report(self, with_assignments: bool = True) -> MemoryReport:
+        prediction = self.sharing.predict(self.recorder.snapshot, with_assignments)
+        return build_report(self, prediction, self._eager_allocations or [])
+
+    def finish(self) -> None:
+        """Judge the last step, since a run may end before its plans are final."""
+        self._safely(self._finish)
+        self.close()
+        if not self.graphs:
+            self.monitor.warn("idle", NOTHING_IS_COMPILED)
+
+    def close(self) -> None:
+        self.recorder.stop()
+
+    def _before_call(self, graph: CompiledGraph) -> None:
+        if is_in_backward():
+            return
+        self.graphs[graph] = None
+        graph.is_under_hooks |= saved_tensors_hooks() is not None
+        if not self.tracker.alive:
+            self._begin_batch()
+        if graph.has_convolutions and torch.backends.cudnn.benchmark:
+            # cuDNN tries its algorithms on each new shape.
+            self.is_warming_up |= (graph, graph.values) not in self._tuned
+            self._tuned.add((graph, graph.values))
+        if not self.timeline.covers(graph):
+            self._be_cautious()
+
+    def _begin_batch(self) -> None:
+        if self._steps.ends_before_a_batch(self.recorder.snapshot.has_optimizer):
+            self._end_step()
+        if self.recorder.meter.is_running:
+            self.recorder.flush()
+        elif self.is_measuring and not self._steps.batches:
+            # The script has moved to another thread, or its own profiler has ended.
+            self.recorder.start()
+        self._steps.batches += 1
+
+    def _after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer not in self._steps.optimizers:
+            self.recorder.has_news = True
+            self._be_cautious()
+        if self._steps.ends_with(optimizer):
+            self._end_step()
+
+    @contextlib.contextmanager
+    def _compiling(self, is_first: bool) -> Iterator[None]:
+        if is_in_backward():
+            yield
+            return
+        self._safely(self._measure_again)
+        self.is_warming_up = True
+        self.recorder.mark(Ran.EAGER)
+        try:
+            yield
+        finally:
+            self.recorder.has_news |= is_first
+            self.device.release_cache()
+            self.recorder.mark(Ran.COMPILER)
+
+    def _be_cautious(self) -> None:
+        self._is_cautious = True
+        self._measure_again()
+
+    def _measure_again(self) -> None:
+        if not self.is_measuring:
+            self.is_measuring = True
+            if not is_in_backward():
+                self.recorder.start()
+
+    def _end_step(self) -> None:
+        self._steps.count += 1
+        is_warm_up = self.is_warming_up and self.device.is_accelerator
+        if type(self.recorder.meter) is Meter:
+            self.monitor.say_it_may_be_exceeded(
+                "this device's allocator keeps no statistics to measure a step by"
+            )
+        try:
+            if not self.is_measuring:
+                self._end_final_step(is_warm_up)
+            elif (step := self.recorder.end_step()) is not None:
+                self._unmeasured = 0
+                self._end_measured_step(step, is_warm_up)
+            elif (
+                not torch.autograd._profiler_enabled() or self.recorder.meter.is_running
+            ):
+                self._unmeasured += 1
+                if self._unmeasured == _MOST_UNMEASURED:
+                    self.monitor.say_it_may_be_exceeded(
+                        "a step in several threads cannot be measured on the CPU"
+                    )
+        finally:
+            self._steps.begin_next()
+            self.is_warming_up = False
+
+    def _end_final_step(self, is_warm_up: bool) -> None:
+        meter = self.recorder.meter
+        if trace := meter.read_trace():
+            self._eager_allocations = largest_eager_allocations(trace)
+        if is_warm_up:
+            self._judge_warm_up(meter.glance().high)
+            self.device.release_cache()
+            meter.glance()
+        else:
+            self._judge(meter.glance())
+        if self._only_just_fits:
+            # Each step then starts as the one did that was seen to fit.
+            self.device.release_cache()
+
+    def _end_measured_step(self, step: MeasuredStep, is_warm_up: bool) -> None:
+        has_state = step.before.optimizer_state == step.after.optimizer_state
+        is_typical = self._steps.count > 1 and has_state
+        if is_warm_up:
+            if is_typical and not torch.backends.cudnn.benchmark:
+                self.timeline.add_step(step.intervals, step.readings, step.after, True)
+            self._judge_warm_up(step.peak.high)
+            return
+        drifts = step.drift > _DRIFT * step.peak.high and not self._has_drifted
+        self._has_drifted = drifts and self._steps.count > 1
+        if is_typical and not drifts:
+            self._learn_from(step)
+        elif not drifts:
+            self.monitor.record(step.peak, self._steps.shows_need)
+
+    def _learn_from(self, step: MeasuredStep) -> None:
+        self.timeline.add_step(step.intervals, step.readings, step.after)
+        if (
+            self.limit is not None
+            and self._steps.calls
+            and not self._steps.ran_faster_plans
+        ):
+            # Free blocks that were reserved all along may yet be of use.
+            used = max(self.monitor.measured, step.peak.high, step.reserved_before)
+            self.limit.overhead = max(self.limit.overhead, step.peak.reserved - used)
+        self._judge(step.peak)
+        if not self.graphs:
+            self.monitor.warn("idle", NOTHING_IS_COMPILED)
+        if self.limit is not None:
+            self.limit.update()
+            if not self._has_private_pools and self.device.has_private_pools():
+                # That step recorded CUDA graphs. Replaying them reserves more.
+                self._has_private_pools = True
+                return
+        has_changed = self._is_cautious and self.limit and self._plan(self.limit)
+        self._is_cautious = any(
+            graph.wants_lower_plan for graph in self.timeline.latest
+        )
+        if not has_changed:
+            self.is_measuring = False
+            self.recorder.stop()
+            report = self.report()
+            is_large = (report.rest or 0) > _WORTH_TRACING * (
+                report.predicted_peak or 0
+            )
+            if is_large and self._eager_allocations is None:
+                self.recorder.meter.start_trace()
+
+    def _plan(self, limit: Limit) -> bool:
+        """Return whether any graph has a new plan, which is then to be measured."""
+        snapshot, before = self.recorder.snapshot, self._assignments()
+        margin = limit.margin(snapshot)
+        base_peak = self.sharing.predict(snapshot, with_assignments=False).peak
+        too_high = base_peak > limit.allocated - self._penalty
+        if too_high and any(graph.has_stock_plan for graph in self.timeline.latest):
+            for graph in self.graphs:
+                graph.give_up_stock_plan()
+            return True
+        fits = self.monitor.needed <= limit.hard
+        self._only_just_fits = (
+            margin > 0 and fits and base_peak + margin > limit.allocated
+        )
+        if self._only_just_fits:
+            # Any other plan would fragment memory differently.
+            self._drop_assignments()
+            return False
+        may_compile = self._rounds < _MAX_ROUNDS and _may_recompile()
+        self.sharing.assign(
+            snapshot, limit.allocated, self._penalty + margin, may_compile
+        )
+        self.sharing.set_reach(snapshot, limit.allocated - margin)
+        new = [
+            graph.name
+            for graph in self.graphs
+            if graph.assignment and graph.assignment.plan not in graph.faster_plans
+        ]
+        if new:
+            self._rounds += 1
+            log.warning(
+                "%s is %s, and a step has been measured at %s. "
+                "Compiling again, to %s: %s.",
+                limit.setting,
+                format_bytes(limit.reserved),
+                format_bytes(self.monitor.needed),
+                "take less memory"
+                if base_peak > limit.allocated
+                else "be as fast as that allows",
+                ", ".join(dict.fromkeys(new)),
+            )
+        return self._assignments() != before
+
+    def _assignments(self) -> list[object]:
+        return [(a.plan, a.depths) for graph in self.graphs if (a := graph.assignment)]
+
+    def _drop_assignments(self) -> None:
+        for graph in self.graphs:
+            graph.assignment = None
+
+    def _judge_warm_up(self, allocated: int) -> None:
+        """Inductor's trials stay within the limit, but cuDNN's take what is free."""
+        is_over = self.limit is not None and allocated > self.limit.reserved
+        if is_over and not torch.backends.cudnn.benchmark:
+            peak = Reading(0, allocated, allocated)
+            # The first step lacks the optimizer's state, so the next says more.
+            if self._steps.count > 1:
+                self._judge(peak)
+            else:
+                self.monitor.record(peak, self._steps.shows_need)
+
+    def _judge(self, peak: Reading) -> None:
+        monitor, limit, shows_need = self.monitor, self.limit, self._steps.shows_need
+        monitor.record(peak, shows_need)
+        if limit is None or "cannot" in monitor.warned:
+            return
+        if shows_need:
+            if monitor.needs_more and (
+                peak.reserved > limit.hard or not monitor.warned
+            ):
+                self._explain_need(limit, peak)
+        elif self._steps.has_skipped and peak.reserved > limit.hard:
+            monitor.say_a_batch_was_skipped(peak)
+        elif peak.reserved > limit.reserved and self._steps.ran_faster_plans:
+            monitor.say_plans_were_too_high(limit, peak)
+            # Fragmentation does not fall in step with a plan's peak.
+            excess = peak.reserved - limit.reserved
+            self._retreat(max(excess, limit.margin(self.recorder.snapshot)))
+
+    def _explain_need(self, limit: Limit, peak: Reading) -> None:
+        """The base plans are over the budget. Say whether any others will do."""
+        snapshot = self.recorder.snapshot
+        has_stock = any(graph.has_stock_plan for graph in self.timeline.latest)
+        lowest = self.sharing.lowest_peak(snapshot)
+        may_fall = self.is_measuring and lowest < self.monitor.needed_allocated * (
+            1 - _DRIFT
+        )
+        if has_stock or (may_fall and 0 < lowest <= limit.allocated):
+            if "over" not in self.monitor.warned:
+                self.monitor.say_plans_were_too_high(
+                    limit, peak._replace(reserved=self.monitor.needed)
+                )
+                self._retreat(max(self.monitor.needed - limit.reserved, 0) * has_stock)
+                return
+        self.monitor.say_it_cannot_be_met(self.report(False), self._lowest_budget())
+
+    def _lowest_budget(self) -> int:
+        """Return a budget that works, though a higher one gives higher first plans."""
+        budget = needed = self.monitor.needed
+        while True:
+            plans = {
+                graph: lowest_for_calls(
+                    graph.table, graph.sizes(graph.traced_values), first.goal_at(budget)
+                )
+                for graph, first in self._first_requests.items()
+                if graph in self.timeline.graphs and graph.table and graph.is_shared
+            }
+            peak = needed + self.sharing.rise_with(self.recorder.snapshot, plans)
+            if peak <= budget:
+                return budget
+            budget = peak
+
+    def _finish(self) -> None:
+        if self.recorder.meter.is_running and (step := self.recorder.end_step()):
+            if self.is_warming_up and self.device.is_accelerator:
+                self._judge_warm_up(step.peak.high)
+            elif step.drift <= _DRIFT * step.peak.high:
+                self.monitor.record(step.peak, self._steps.shows_need)
+        if self.monitor.needs_more and not (self.monitor.warned or self._penalty):
+            self.monitor.say_it_cannot_be_met(self.report(False), self._lowest_budget())
+
+    def _safely(self, action: Callable[..., object], *args: Any) -> None:
+        with may_fail(self.monitor.on_failure(self._drop_assignments)):
+            action(*args)
+
+
+def _may_recompile() -> bool:
+    from torch._dynamo import config, eval_frame
+
+    return eval_frame._stance.stance == "default" and not config.error_on_recompile

@@ -1,0 +1,114 @@
+"""Judges each step against the limit, and tells the user what would help."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from typing import Any, TYPE_CHECKING
+
+from ..graph.sizes import format_bytes
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ..device.base import Device, Reading
+    from .limit import Limit
+    from .memory_report import MemoryReport
+
+
+log = logging.getLogger(__name__)
+
+# Below this share of the limit, a part of the memory is not worth acting on.
+WORTH_ADVICE = 0.05
+
+NOTHING_IS_COMPILED = (
+    "has no effect, because nothing has been compiled for training. Wrap the model, "
+    "or its blocks, in torch.compile."
+)
+
+
+class Monitor:
+    """Keeps the highest figures of a run. Each cause gets one warning."""
+
+    def __init__(self, limit: Limit | None, device: Device) -> None:
+        self._limit, self._device = limit, device
+        # The highest step, in bytes allocated and in bytes reserved.
+        self.measured = self.reserved = 0
+        # The same for the steps that show what the script needs: those that ran only
+        # base plans, and skipped no batch.
+        self.needed_allocated = self.needed = 0
+        self.warned: set[str] = set()
+
+    def record(self, peak: Reading, shows_need: bool) -> None:
+        self.measured = max(self.measured, peak.high)
+        self.reserved = max(self.reserved, peak.reserved)
+        if shows_need:
+            self.needed_allocated = max(self.needed_allocated, peak.high)
+            self.needed = max(self.needed, peak.reserved)
+
+    @property
+    def needs_more(self) -> bool:
+        return self._limit is not None and self.needed > self._limit.hard
+
+    def say_plans_were_too_high(self, limit: Limit, peak: Reading) -> None:
+        # On a card of that size, the allocator would have given its cache back.
+        is_cache = self._device.can_release_cache() and peak.high <= limit.allocated
+        message = (
+            f"is {format_bytes(limit.reserved)}, but a step took "
+            f"{format_bytes(peak.reserved)}{' with its cache' * is_cache}, which is "
+            f"more than was predicted. Lower plans are being made."
+        )
+        if is_cache or peak.reserved <= limit.hard:
+            log.warning("%s %s", limit.setting, message)
+        else:
+            self.warn("over", message)
+
+    def say_a_batch_was_skipped(self, peak: Reading) -> None:
+        self.warn(
+            "skipped",
+            f"was exceeded by a step that took {format_bytes(peak.reserved)}. It began "
+            f"a batch while the activations of another, which got no backward pass, "
+            f"were still held. Delete the loss and outputs of a batch that you skip.",
+        )
+
+    def say_it_cannot_be_met(self, report: MemoryReport, lowest: int) -> None:
+        parts = report.parts()
+        parts.append(("reserved but free", self.needed - self.needed_allocated))
+        sizes = "; ".join(f"{name}: {format_bytes(n)}" for name, n in parts if n)
+        advice = self._limit and advice_on_fixed_memory(report, self._limit)
+        self.warn(
+            "cannot",
+            f"cannot be met on {self._device.where}. The lowest that would do is "
+            f"{format_bytes(lowest)} ({lowest} bytes). Its parts are {sizes}. "
+            f"{advice or 'Use a smaller batch, or train fewer parameters.'}",
+        )
+
+    def on_failure(self, then: Callable[[], None]) -> Callable[[str], None]:
+        def handle(why: str) -> None:
+            then()
+            self.say_it_may_be_exceeded(
+                f"a step could not be measured or planned ({why})"
+            )
+
+        return handle
+
+    def say_it_may_be_exceeded(self, why: str) -> None:
+        self.warn("failed", f"may be exceeded: {why}. Graphs keep their lowest plans.")
+
+    def warn(self, cause: str, message: str) -> None:
+        if self._limit is not None and cause not in self.warned:
+            self.warned.add(cause)
+            warnings.warn(f"{self._limit.setting} {message}", stacklevel=2)
+
+
+def advice_on_fixed_memory(sizes: Any, limit: Limit) -> str:
+    """Return the advice if no batch could fit. sizes is a report or a snapshot."""
+    fixed = sizes.parameters + sizes.gradients + sizes.optimizer_state
+    if fixed <= (1 - WORTH_ADVICE) * limit.reserved:
+        return ""
+    return (
+        f"The parameters, their gradients and the optimizer's state take "
+        f"{format_bytes(fixed)} whatever the batch. Train fewer parameters, as with "
+        f"LoRA, shard them with FSDP, or use a narrower dtype."
+    )

@@ -1,0 +1,105 @@
+"""Adds a note to an out-of-memory error: where the memory is, and what to change."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, TYPE_CHECKING
+
+import torch
+
+from ..graph.sizes import format_bytes
+from ..strict import may_fail
+from .limit import Limit
+from .monitor import advice_on_fixed_memory, WORTH_ADVICE
+from .snapshot import take_snapshot
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    from ..device.base import Device
+    from ..settings import Budget
+    from .controller import BudgetController
+
+
+# After running out of memory, the next plans take this share of the limit less.
+_RETREAT = 0.03
+
+
+@contextlib.contextmanager
+def noting(explain: Callable[[], str | None]) -> Iterator[None]:
+    """Have every torch.OutOfMemoryError carry what explain returns when it is made.
+
+    The error may come from any op, eager ones too, and scripts catch it. Its
+    constructor is the one place that they all pass.
+    """
+    kind: Any = torch.OutOfMemoryError
+
+    def construct(error: Any, *args: object) -> None:
+        RuntimeError.__init__(error, *args)
+        note = None
+        with may_fail():
+            note = explain()
+        if note and hasattr(error, "add_note"):
+            error.add_note(note)
+        elif note:
+            # Python 3.10 has no notes.
+            error.args = (f"{error}\n{note}",)
+
+    kind.__init__ = construct
+    try:
+        yield
+    finally:
+        del kind.__init__
+
+
+def respond(budget: Budget, device: Device, controller: BudgetController | None) -> str:
+    """Take back any faster plans, and return the note."""
+    limit = (controller and controller.limit) or Limit(budget, device, 0)
+    allocated, _, reserved = device.in_use() or (0, 0, 0)
+    snapshot, _, _ = take_snapshot(device.where)
+    parts = {
+        "parameters": snapshot.parameters,
+        "gradients": snapshot.live_gradients,
+        "optimizer state": snapshot.optimizer_state,
+    }
+    for call in controller.tracker.alive if controller else ():
+        name = f"saved by {call.graph.name}"
+        cost = call.compiled.simulated(call.values, call.graph.use)
+        parts[name] = parts.get(name, 0) + cost.saved_bytes
+    parts["other tensors"] = max(allocated - sum(parts.values()), 0)
+    parts["reserved but free"] = free = reserved - allocated
+    sizes = "; ".join(f"{name}: {format_bytes(n)}" for name, n in parts.items() if n)
+    note = (
+        f"{limit.setting} allows {format_bytes(limit.reserved)} on {device.where}, and "
+        f"{format_bytes(reserved)} was in use ({sizes or 'nothing'}). "
+        f"{advice_on_fixed_memory(snapshot, limit) or _advice(controller)}"
+    )
+    if controller is not None:
+        if free > WORTH_ADVICE * limit.reserved and not device.can_release_cache():
+            if not device.has_private_pools():
+                note += (
+                    " With expandable_segments:True, less would be reserved but free."
+                )
+        controller.after_out_of_memory(int(_RETREAT * limit.reserved))
+    return note
+
+
+def _advice(controller: BudgetController | None) -> str:
+    if controller is None or not controller.graphs:
+        return (
+            "Nothing had been compiled for training yet, and only compiled code can be "
+            "made smaller. Wrap the model, or its blocks, in torch.compile. If the "
+            "model was still being loaded, load it sharded or in a narrower dtype."
+        )
+    if controller.has_faster_plans:
+        return (
+            "The graphs had been given faster plans, for steps that took less than "
+            "this one. They now go back to their lowest plans, so the step can be "
+            "tried again. To leave room from the start, lower the budget."
+        )
+    return (
+        "The graphs had their lowest plans. If the error is in eager code, such as a "
+        "head and its loss, compile that too. Otherwise use a smaller batch, and "
+        "accumulate gradients."
+    )

@@ -1,1 +1,0 @@
-"""Keeps a budget where sizes vary from call to call, or depend on data."""

@@ -1,0 +1,1 @@
+"""Checks on activation_memory_budget, the setting that stock PyTorch has."""
