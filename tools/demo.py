@@ -15,8 +15,8 @@ from benchmarks.runs import misses
 from benchmarks.scripts import Job
 
 
-# A transformer whose blocks are compiled one by one: see benchmarks/scripts.py.
-SCRIPT = "each-block"
+# A transformer in a plain loop, with no torch.compile: see benchmarks/scripts.py.
+SCRIPT = "no-compile"
 SHARE = 0.6
 
 

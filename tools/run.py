@@ -15,6 +15,7 @@ usage: python3 tools/run.py TASK [ARGUMENTS]
   bench-saved     check that Swin-T and T5-small stay within budget 0.05
   bench-peak      measure peak and step time against stock budgets and checkpointing
   bench-runs      train unedited scripts under TORCH_MEMORY_BUDGET and a hard limit
+  bench-libraries the same for TRL, diffusers and others, with no torch.compile
   bench-cuda      the same for real architectures on a CUDA card
   bench-start     measure how much longer a budget takes to start there
   bench-split     compare splitting by rows with an expert's chunked loss
@@ -43,6 +44,7 @@ MODULES = {
     "bench-saved": "benchmarks.saved",
     "bench-peak": "benchmarks.peak",
     "bench-runs": "benchmarks.runs",
+    "bench-libraries": "benchmarks.libraries",
     "bench-cuda": "benchmarks.cuda",
     "bench-start": "benchmarks.start",
     "bench-split": "benchmarks.split",
@@ -106,9 +108,11 @@ def main() -> None:
     if task == "demo" and "--cuda" in arguments:
         arguments.remove("--cuda")
         module = "demo_cuda"
-    environment = Environment(task == "test-cuda" or module in CUDA_MODULES)
+    on_a_card = task == "test-cuda" or module in CUDA_MODULES
+    # timm needs torchvision, which only the CUDA environment has.
+    environment = Environment(on_a_card or task == "bench-libraries")
     environment.set_up()
-    python, launcher = environment.python, environment.launcher
+    python, launcher = environment.python, environment.launcher * on_a_card
     if task in ("test", "releases") and "--slow" in arguments:
         arguments.remove("--slow")
         os.environ["PYTORCH_TEST_WITH_SLOW"] = "1"

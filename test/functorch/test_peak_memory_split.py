@@ -22,7 +22,10 @@ from torch.testing._internal.common_utils import (
 
 # Without the patch these are missing, and each test must then fail by itself.
 with contextlib.suppress(ImportError):
-    from torch._functorch._activation_checkpointing.memory_budget.chunking import loop
+    from torch._functorch._activation_checkpointing.memory_budget.chunking import (
+        embeddings,
+        loop,
+    )
     from torch._functorch._activation_checkpointing.memory_budget.partition.planner import (
         Planner,
     )
@@ -180,6 +183,20 @@ class TestSplitting(PeakTestCase):
         self.assertLessEqual(run.peak(tokens), 1.8 * net.embed.weight.nbytes)
         want = torch.autograd.grad(net(tokens), net.parameters())
         self.assertEqual(run.gradients, want, atol=1e-4, rtol=1e-3)
+
+    @parametrize("backend", ["aot_eager_decomp_partition", slow("inductor")])
+    def test_tied_weights_in_bfloat16_need_no_float32_gradient(self, backend):
+        net, tokens = LanguageModel(0), torch.randint(40, (512,))
+        net.embed = torch.nn.Embedding(8192, 64, padding_idx=3)
+        torch.nn.init.normal_(net.embed.weight, std=0.1)
+        run = split_run(net.bfloat16(), 0, backend)
+        with mock.patch.object(
+            embeddings, "_add_rows", wraps=embeddings._add_rows
+        ) as add:
+            run.peak(tokens)
+        add.assert_called()
+        (want,) = torch.autograd.grad(net.float()(tokens), net.parameters())
+        self.assertLess((run.gradients[0] - want).norm(), 0.01 * want.norm())
 
     @unittest.skipIf(torch.__version__ < "2.10", "cannot trace a loss over such rows")
     def test_rows_that_a_mask_selects(self):

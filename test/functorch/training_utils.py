@@ -10,6 +10,7 @@ from peak_memory_utils import peak_of, PeakTestCase
 
 import torch
 from torch._dynamo.utils import counters
+from torch._functorch import config
 
 
 with contextlib.suppress(ImportError):
@@ -76,6 +77,9 @@ class TrainingTestCase(PeakTestCase):
         gc.collect()
         gc.freeze()
         self.addCleanup(gc.unfreeze)
+        quickly = config.patch(activation_memory_auto_compile_backend="aot_eager")
+        quickly.__enter__()
+        self.addCleanup(quickly.__exit__, None, None, None)
         self.addCleanup(torch.compiler.set_memory_budget, None)
 
     def assertUsesTheBudget(self, run, rows=ROWS):
@@ -83,3 +87,44 @@ class TrainingTestCase(PeakTestCase):
         self.assertLessEqual(torch.compiler.memory_report().measured_peak, run.budget)
         self.assertTrue(-0.1 * BUDGET <= run.peak(rows) - run.budget <= 0)
         self.assertEqual(run.compiles[-1], 0)
+
+    def compare(self, build, budget, steps=5):
+        """build returns a step, which returns tensors. They must be those of no budget.
+
+        Return the highest peak of a step, less what was there before, and the warnings.
+        """
+        results = []
+        for size in (None, budget):
+            gc.collect()
+            torch.manual_seed(0)
+            others = in_use()
+            torch.compiler.set_memory_budget(size and size + others)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                step = build(size is not None)
+                # Arrays are not counted as tensors.
+                results.append(
+                    [
+                        x.detach().double().numpy().copy()
+                        for _ in range(steps)
+                        for x in step()
+                    ]
+                )
+            if size:
+                self.report = torch.compiler.memory_report()
+            del step
+        self.assertEqual(*results, atol=1e-5, rtol=1e-3)
+        return (self.report.measured_peak or 0) - others, our_warnings(caught)
+
+    def assertFits(self, build, budget, steps=5):
+        peak, said = self.compare(build, budget, steps)
+        self.assertFalse(said)
+        self.assertTrue(0 < peak <= budget, peak)
+
+
+def update(model, optimizer, *results):
+    """End a step. Return its results, and a number for each gradient."""
+    norms = [p.grad.norm() for p in model.parameters() if p.grad is not None]
+    optimizer.step()
+    optimizer.zero_grad()
+    return [*results, *norms]

@@ -76,7 +76,13 @@ def test_every_file_is_listed_and_every_patch_gives_its_reason(box):
 
 
 def test_the_overlay_imports_only_what_torch_requires():
-    allowed = {*sys.stdlib_module_names, "torch", "networkx", "sympy"} - {
+    allowed = {
+        *sys.stdlib_module_names,
+        "torch",
+        "networkx",
+        "sympy",
+        "typing_extensions",
+    } - {
         "random",
         "time",
     }
@@ -129,7 +135,7 @@ def test_what_the_released_version_applied(tmp_path, git, then):
 def test_imports_run_one_way():
     """A part may import only those listed before it. Few may read config."""
     order = """solver knapsack strict graph rules stock settings device costs plan
-    backends chunking report partition runtime hooks
+    backends chunking heads report partition runtime blocks hooks
     """.split()  # noqa: SIM905
     top = PATCH_SET.root / "torch_overlay/_functorch"
     for file in top.glob("*/*/**/*.py"):
@@ -143,7 +149,10 @@ def test_imports_run_one_way():
                     parts = [*(node.module or "").split("."), alias.name]
                     parts = [*file.parents[node.level - 1].parts[-2:], *parts]
                     used = [order.index(p) for p in parts if p in order][:1]
-                    may_read = file.parent.name == "hooks" or file.stem == "recompile"
+                    may_read = file.parent.name == "hooks" or file.stem in (
+                        "recompile",
+                        "backend",
+                    )
                     assert "config" not in parts or may_read
                     assert used <= rank, f"{file.name} imports {'.'.join(parts)}"
 

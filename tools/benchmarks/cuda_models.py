@@ -28,7 +28,7 @@ class Job:
     layers: int = 0
     lora: bool = False
     autocast: str = ""
-    # "model", "blocks", or "blocks+head", where the head and loss are one more graph.
+    # "none", "model", "blocks", or "blocks+head", where head and loss are a graph too.
     compile: str = "model"
     # "ddp" or "fsdp".
     wrap: str = ""

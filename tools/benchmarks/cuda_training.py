@@ -95,7 +95,7 @@ def train(job: Job, outcome: Outcome) -> None:
     with torch.device("cuda"):
         module, blocks, loss_of = build(job)
     module.train()
-    for block in blocks if job.compile != "model" else ():
+    for block in blocks if job.compile.startswith("blocks") else ():
         block.compile()
     if job.wrap:
         module = _wrap(module, blocks, job.wrap)

@@ -18,7 +18,8 @@ import tensor_bytes
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .scripts import Job, NEED_TWO_RANKS, SCRIPTS
+from .library_scripts import LIBRARY_SCRIPTS
+from .scripts import Job, SCRIPTS
 
 
 @dataclasses.dataclass
@@ -57,10 +58,11 @@ def launch(
         variables |= tensor_bytes.preloading()
     if budget is not None:
         variables["TORCH_MEMORY_BUDGET"] = f"{budget}B"
+        variables["TORCH_MEMORY_AUTO_COMPILE_BACKEND"] = job.backend
     if cache is not None:
         variables["TORCHINDUCTOR_CACHE_DIR"] = cache
     command = [sys.executable]
-    if script in NEED_TWO_RANKS:
+    if script.endswith(("ddp", "fsdp2")):
         variables["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
@@ -119,7 +121,7 @@ def main() -> None:
     torch.manual_seed(0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        outcome.losses = SCRIPTS[script](job)
+        outcome.losses = (SCRIPTS | LIBRARY_SCRIPTS)[script](job)
     outcome.warnings = [str(w.message) for w in caught if "budget" in str(w.message)]
     outcome.cache_misses = sum(
         counters["aot_autograd"][f"autograd_cache_{k}"] for k in ("miss", "bypass")

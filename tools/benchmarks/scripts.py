@@ -203,7 +203,7 @@ def trainer(job: Job, lora: bool = False) -> list[float]:
     return [entry["loss"] for entry in run.state.log_history if "loss" in entry]
 
 
-def lightning(job: Job) -> list[float]:
+def lightning(job: Job, is_compiled: bool = True) -> list[float]:
     import lightning
 
     losses = []
@@ -225,7 +225,7 @@ def lightning(job: Job) -> list[float]:
     run = lightning.Trainer(
         accelerator=job.device, devices=1, max_epochs=1, barebones=True
     )
-    run.fit(job.compile(Module()), job.batches(job.steps))
+    run.fit(job.compile(Module()) if is_compiled else Module(), job.batches(job.steps))
     return losses
 
 
@@ -258,6 +258,7 @@ SCRIPTS: dict[str, Callable[[Job], list[float]]] = {
     "break-at-loss": functools.partial(whole, breaks="loss"),
     "break-in-loop": functools.partial(whole, breaks="loop"),
     "each-block": lambda job: train(job, by_block(job)),
+    "no-compile": lambda job: train(job, Transformer(job)),
     "lengths": functools.partial(whole, lengths=(48, 80, 128, 40, 120, 128, 64)),
     "evaluation": functools.partial(whole, evaluates=True),
     "two-models": two_models,
@@ -267,4 +268,3 @@ SCRIPTS: dict[str, Callable[[Job], list[float]]] = {
     "ddp": functools.partial(distributed, shards=False),
     "fsdp2": functools.partial(distributed, shards=True),
 }
-NEED_TWO_RANKS = ("ddp", "fsdp2")

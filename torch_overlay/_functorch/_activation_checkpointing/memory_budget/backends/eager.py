@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, TYPE_CHECKING
+from typing import Any, ClassVar, NamedTuple, TYPE_CHECKING
 
 from ..graph.joint import OutputUse
 
@@ -57,8 +57,10 @@ class EagerBackend:
         """Return the memory of both passes. It may stop at a peak above enough."""
         return None
 
-    def check_forward(self, module: fx.GraphModule) -> int | None:
-        """Return the peak of a graph that has no backward pass."""
+    def check_forward(
+        self, module: fx.GraphModule, options: dict[str, Any]
+    ) -> int | None:
+        """Return the peak of a graph with no backward pass, under these options."""
         return None
 
     def constrain(

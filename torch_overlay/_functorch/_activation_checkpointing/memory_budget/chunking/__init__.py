@@ -3,6 +3,8 @@
 row_ops.py             the ops that may be chunked
 axes.py                whether an op treats each row alone
 simplify.py            takes losses apart, and drops what would only be in the way
+inlining.py            replaces a node by the ops that a function calls
+embeddings.py          gives a tied weight one gradient, not two
 padding.py             undoes the padding of a matmul's rows
 regions.py             the chains that are worth chunking
 hoisting.py            computes a loss's gradients with the loss, to recompute nothing

@@ -212,6 +212,9 @@ def _operand_axes(node: fx.Node, axes: Axes) -> dict[fx.Node, Axes] | None:
         )
         dim = argument(node, "dim") % len(shape)
         return dict.fromkeys(operands, axes) if is_alike and dim not in axes else None
+    if op in row_ops.SELECTS:
+        dim = argument(node, "dim") % len(before)
+        return {x: tuple(axis + (axis >= dim) for axis in axes)}
     if op in row_ops.REDUCTIONS and len(operands) == 1:
         gone = () if argument(node, "keepdim") else reduced_axes(node)
         kept = [axis for axis in range(len(before)) if axis not in gone]

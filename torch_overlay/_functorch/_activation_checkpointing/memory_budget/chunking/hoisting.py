@@ -33,7 +33,12 @@ LINEAR: dict[object, tuple[tuple[int, ...], ...]] = {
     **dict.fromkeys(
         (
             *(*RESHAPES, *TOTALS, *PERMUTES, *COPIES, *CASTS, aten.expand.default),
-            *(aten.neg.default, aten.slice.Tensor, aten.gather.default),
+            *(
+                aten.neg.default,
+                aten.slice.Tensor,
+                aten.gather.default,
+                aten.select.int,
+            ),
             *(aten.div.Tensor, aten.div.Scalar, aten.mul.Scalar),
             *(aten.tanh_backward.default, aten.sigmoid_backward.default),
             *(aten.gelu_backward.default, aten.silu_backward.default),

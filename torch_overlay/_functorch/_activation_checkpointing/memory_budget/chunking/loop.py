@@ -6,6 +6,7 @@ body is compiled once, for any number of rows.
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import itertools
 import math
@@ -27,6 +28,19 @@ if TYPE_CHECKING:
 
 # Chunks start at multiples of this many rows, so that their memory is aligned.
 ALIGNMENT = 16
+
+INDUCTOR_OPTIONS: dict[str, Any] = {
+    # The plan has no room for padded copies of the weights, or for a graph's pool.
+    "shape_padding": False,
+    "triton.cudagraphs": False,
+    # The gradient of a softmax reads many small tensors. For that Inductor would store
+    # it in float32, which doubles a chunk's memory and the bytes that it moves.
+    "realize_reads_threshold": 32,
+    "realize_acc_reads_threshold": 32,
+    "realize_opcount_threshold": 128,
+}
+# A body is part of its caller's plan, so no budget plans it as a graph of its own.
+is_in_loop = contextvars.ContextVar("is_in_loop", default=False)
 
 _library = torch.library.Library("memory_budget", "FRAGMENT")
 _library.define(
@@ -190,14 +204,12 @@ def _compiled(text: str) -> Callable[..., Any]:
     eager = body.module().forward
     if not body.is_compiled:
         return eager
-    # The plan has no room for padded copies of the weights, or for a graph's pool.
-    options: Any = {"shape_padding": False, "triton.cudagraphs": False}
-    current = torch.compile(eager, options=options)
+    current = torch.compile(eager, options=dict(INDUCTOR_OPTIONS))
 
     def run(*args: Any) -> Any:
         nonlocal current
         tracker = torch._dynamo.mutation_guard.GenerationTracker
-        generation = tracker.generation
+        generation, token = tracker.generation, is_in_loop.set(True)
         try:
             return current(*args)
         except torch._dynamo.exc.TorchDynamoException as error:
@@ -214,5 +226,6 @@ def _compiled(text: str) -> Callable[..., Any]:
             # To CUDA graphs, entering a compiled function is the start of a new step,
             # in which they may overwrite what the graph around this loop has made.
             tracker.generation = generation
+            is_in_loop.reset(token)
 
     return run

@@ -8,13 +8,16 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from ..costs.op_costs import FUSED_SHARE, OpCost, roofline
+from ..costs.op_costs import DECLARED_COST, FUSED_SHARE, OpCost, roofline
 from ..device.base import whole_ticks
 from ..device.lookup import device_for
+from ..graph import op_text
 from ..graph.joint import does_work
 from ..graph.op_call import OpCall
 from ..plan.model import peak_of_forward
+from .loop import INDUCTOR_OPTIONS
 from .loop_body import parse, ROWS, sized
+from .row_ops import MATMULS
 
 
 if TYPE_CHECKING:
@@ -44,7 +47,7 @@ def cost_of_ops(nodes: Iterable[fx.Node], sizes: Sizes, is_fused: bool) -> OpCos
 
 
 def seconds_of_chunks(loop: Loop, rows: int, sizes: Sizes) -> float:
-    """Return what chunks add: each reads the weights and updates each total."""
+    """Return what chunks add: each launches kernels, and moves weights and totals."""
     call, body = OpCall.of_node(loop.node, sizes), parse(str(loop.node.args[2]))
     moved = sum(x.nbytes for x, spec in zip(call.inputs, body.inputs) if not spec.span)
     moved += sum(
@@ -53,9 +56,15 @@ def seconds_of_chunks(loop: Loop, rows: int, sizes: Sizes) -> float:
         if ROWS not in out.shape
     )
     chunks = math.ceil(sizes.evaluate(loop.region.count) / rows)
-    return (chunks - 1) * (
-        device_for(call.device).seconds(moved) + whole_ticks(_START_SECONDS)
-    )
+    device = device_for(call.device)
+    # A compiled body has a kernel for each matmul, and about one between any two.
+    matmuls = sum(op_text.op_named(name) in MATMULS for name, _, _ in body.steps)
+    kernels = 2 * matmuls + 1 if body.is_compiled else len(body.steps)
+    launches = (kernels + len(body.outputs)) * device.launch_seconds
+    # A matmul moves its operands while it computes, so large chunks hide much of that.
+    busy = loop.node.meta[DECLARED_COST].seconds / chunks * bool(matmuls)
+    waiting = math.hypot(busy, device.seconds(moved)) - busy
+    return (chunks - 1) * whole_ticks(waiting + launches + _START_SECONDS)
 
 
 class LoopWorkspace:
@@ -70,7 +79,11 @@ class LoopWorkspace:
         whole = (x for x, spec in zip(inputs, parse(text).inputs) if not spec.span)
         if (key := (text, rows, is_check, *whole)) not in self._known:
             module = self._trace(call)
-            peak = self._backend.check_forward(module) if is_check else None
+            peak = (
+                self._backend.check_forward(module, INDUCTOR_OPTIONS)
+                if is_check
+                else None
+            )
             if peak is None:
                 peak = peak_of_forward(module.graph, self._backend)
             self._known[key] = peak + _around_body(parse(text), rows)

@@ -20,12 +20,13 @@ from ..rules.editable import EditableTensors
 from ..rules.known_ops import may_draw
 from .axes import shape_of
 from .hoisting import hoist
+from .inlining import ORIGIN
 from .loop import by_rows
 from .loop_costs import cost_of_ops
 from .optional_gradients import OptionalGradients
 from .regions import Region
 from .scaling import scaled
-from .simplify import ORIGIN, simplify, size_node
+from .simplify import simplify, size_node
 from .stages import CannotChunk, is_contiguous, stages_of
 
 
@@ -76,6 +77,7 @@ class ChunkedGraph:
         self.module.meta.update(owner.meta)
         self.graph: fx.Graph = graph
         self.loops: list[Loop] = []
+        self._hoisted_totals = OrderedSet[fx.Node]()
         # The cost of what the loops compute more than once.
         self.repeated_seconds = 0.0
         self.optional_gradients: OptionalGradients | None = None
@@ -144,6 +146,7 @@ class ChunkedGraph:
         outputs = outputs_of(self.graph)
         effects = copies(n for n in old.required_fw_nodes if n.is_impure())
         forward = effects | OrderedSet(nodes & OrderedSet(outputs[: self._num_outputs]))
+        forward |= nodes & self._hoisted_totals
         for node in reversed(self.graph.nodes):
             if node in forward:
                 forward.update(node.all_input_nodes)
@@ -183,11 +186,16 @@ class ChunkedGraph:
     ) -> fx.Node:
         """Give a loop's result the scale, type and shape of what it replaces."""
         value, shape = sink.meta["val"], shape_of(sink)
-        if factor is not None:
-            part = scaled(part, factor, functools.partial(self._call, sink))
+        # The cast comes first, so that what is saved is no wider than the gradient.
         if part.meta["val"].dtype != value.dtype:
             cast = torch.ops.prims.convert_element_type.default
             part = self._call(sink, cast, part, value.dtype)
+        if factor is not None:
+            if factor.is_total:
+                # Having it again would take the whole loop, with all of its matmuls.
+                part.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+                self._hoisted_totals.add(part)
+            part = scaled(part, factor, functools.partial(self._call, sink))
         if shape_of(part) != shape:
             varying = [k for k, n in enumerate(shape) if not isinstance(n, int)]
             sizes = [

@@ -40,10 +40,12 @@ ALONG_AN_AXIS = (
     *(aten.split.Tensor, aten.split_with_sizes.default, aten.cat.default),
     aten.cumsum.default,
 )
+# They drop the axis given as dim.
+SELECTS = (aten.select.int,)
 # They drop the axes given as dim, unless keepdim is set.
 REDUCTIONS = (
     *(*TOTALS, aten.amax.default, aten.amin.default, aten.argmax.default),
-    *(aten.argmin.default, aten.max.dim, aten.min.dim, aten.any.dim),
+    *(aten.argmin.default, aten.max.dim, aten.min.dim, aten.any.dim, aten.any.dims),
     *(aten.logsumexp.default, aten.var.correction, aten.var_mean.correction),
     aten.linalg_vector_norm.default,
 )

@@ -10,14 +10,12 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch import fx
 from torch._decomp import decomposition_table, get_decompositions
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._ordered_set import OrderedSet
 
-from ..graph.sizes import tensors_in
-from .axes import argument, formula_of
-from .hoisting import is_zero
+from .axes import argument, formula_of, shape_of
+from .embeddings import add_in_place
+from .inlining import replace_by
 from .padding import unpad_rows
-from .stages import CannotChunk
+from .stages import CannotChunk, is_contiguous
 
 
 if TYPE_CHECKING:
@@ -36,13 +34,6 @@ _COMPOSITES = (
     *(aten.binary_cross_entropy_with_logits.default, aten.slice_backward.default),
     *_LIKE_FULL,
 )
-_SCATTERS = (
-    aten.index_put.default,
-    aten._unsafe_index_put.default,
-    aten._unsafe_masked_index_put_accumulate.default,
-)
-# What says where an op came from.
-ORIGIN = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "custom")
 
 
 def simplify(graph: fx.Graph) -> None:
@@ -51,7 +42,9 @@ def simplify(graph: fx.Graph) -> None:
         if node.target in _COMPOSITES:
             _decompose(node)
         elif node.target is aten.add.Tensor:
-            _scatter_in_place(node)
+            add_in_place(node)
+        elif node.target in (aten.stack.default, aten.view.default):
+            _stack_by_new_axis(node)
     # Neither a slice of everything nor a question of size may keep a tensor whole.
     for node in list(graph.nodes):
         if node.target in (aten.slice.Tensor, aten.slice_scatter.default):
@@ -90,32 +83,34 @@ def size_node(graph: fx.Graph, size: Formula) -> fx.Node | int:
     raise CannotChunk(f"no node gives the size {size}")
 
 
-def _scatter_in_place(total: fx.Node) -> None:
-    """Add an embedding's gradient into the head's that it is tied to, not into zeros.
+def _stack_by_new_axis(node: fx.Node) -> None:
+    """Write a stack as a cat along an axis of its own, which leaves the rows apart.
 
-    Once the logits are split, the second tensor of that size would be the peak.
+    Inductor's decomposition joins the parts along an axis of theirs, and views that.
     """
-    terms = total.all_input_nodes
-    for part, other in (terms, terms[::-1]) if len(terms) == 2 else ():
-        values = [n.meta["val"] for n in (total, part, other)]
-        if (
-            part.target in _SCATTERS
-            and argument(part, "accumulate") is not False
-            and is_zero(part.args[0])
-            and len(part.users) == 1
-            and argument(total, "alpha") == 1
-            and all(isinstance(x, torch.Tensor) for x in values)
-            and len({str((x.shape, x.stride(), x.dtype)) for x in values}) == 1
-        ):
-            total.prepend(part)
-            part.update_arg(0, other)
-            total.replace_all_uses_with(part)
-            return
+    is_view = node.target is aten.view.default
+    source: Any = node.args[0] if is_view else node
+    if is_view and (source.target is not aten.cat.default or len(source.users) > 1):
+        return
+    parts, shape = argument(source, "tensors"), shape_of(node)
+    dim = argument(source, "dim") % max(len(shape) - is_view, 1)
+    each = [*shape[:dim], *shape[dim + 1 :]]
+    is_stack = shape[dim : dim + 1] == [len(parts)] and all(
+        shape_of(x) == each for x in parts
+    )
+    if is_stack and is_contiguous(node.meta["val"]):
+        graph = node.graph
+        with graph.inserting_before(node), node.meta["val"].fake_mode:
+            wider = [
+                graph.call_function(aten.unsqueeze.default, (x, dim)) for x in parts
+            ]
+            for part, x in zip(wider, parts):
+                part.meta["val"] = x.meta["val"].unsqueeze(dim)
+        node.target, node.args, node.kwargs = aten.cat.default, (wider, dim), {}
 
 
 def _decompose(node: fx.Node) -> None:
     op: Any = node.target
-    graph = node.graph
     operands = node.all_input_nodes
 
     def call(*values: Any) -> Any:
@@ -124,24 +119,5 @@ def _decompose(node: fx.Node) -> None:
         result = decomposition_table[op](*args, **kwargs)
         return tuple(result) if isinstance(result, tuple) else result
 
-    if op not in decomposition_table:
-        return
-    values = [n.meta["val"] for n in operands]
-    table: Any = get_decompositions(_LIKE_FULL)
-    with tensors_in(values)[0].fake_mode, torch.no_grad():  # type: ignore[attr-defined]
-        traced = make_fx(call, table)(*values).graph
-    traced.eliminate_dead_code()
-    if any(n.op == "get_attr" for n in traced.nodes):
-        return
-    copies = dict(zip(traced.find_nodes(op="placeholder"), operands))
-    with graph.inserting_before(node):
-        results: Any = graph.graph_copy(traced, copies)
-    for copy in OrderedSet(copies.values()) - OrderedSet(operands):
-        kept = (*ORIGIN, "recompute", "ac_graph_id")
-        copy.meta.update({k: node.meta[k] for k in kept if k in node.meta})
-    if isinstance(results, fx.Node):
-        node.replace_all_uses_with(results)
-    for part in list(node.users):
-        part.replace_all_uses_with(results[part.args[1]])
-        graph.erase_node(part)
-    graph.erase_node(node)
+    if op in decomposition_table:
+        replace_by(node, call, operands, get_decompositions(_LIKE_FULL))

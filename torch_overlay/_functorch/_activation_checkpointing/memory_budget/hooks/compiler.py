@@ -9,6 +9,7 @@ from typing import Any, TYPE_CHECKING
 import torch
 
 from .... import config
+from ..chunking.loop import is_in_loop
 from ..graph.sizes import tensors_in
 from ..plan.request import active_compilation
 from ..report import messages
@@ -22,29 +23,38 @@ if TYPE_CHECKING:
 
     from torch import fx
 
-    from ..plan.request import PlanRecord
-    from ..runtime.controller import BudgetController
-
-    Backend = Callable[[fx.GraphModule, list[Any]], Any]
+    from ..plan.request import PlanRecord, PlanRequest
+    from ..runtime.recompile import Backend
 
 
 tracker = CallTracker()
-# While a whole run has a budget or is measured, this returns its controller.
-controller_for: Callable[[list[torch.Tensor]], BudgetController] | None = None
+# While a whole run has a budget or is measured, this is given each new graph with its
+# backend, module and inputs. It returns the backend to use, and the first request.
+follow: Callable[..., tuple[Backend, PlanRequest | None]] | None = None
 
 
 def under_budget(backend: Backend) -> Backend:
     """Return what Dynamo should call in place of backend."""
-    if controller_for or config.activation_peak_memory_budget is not None:
+    has_budget = follow or config.activation_peak_memory_budget is not None
+    if has_budget and not is_in_loop.get():
         return functools.partial(_compile, backend)
     return backend
 
 
-def on_compiled(apply: Callable[..., Any], record: PlanRecord | None) -> Any:
-    """AOTAutograd has compiled or loaded an autograd function. Return what to call."""
+def on_inference_graph(module: fx.GraphModule) -> PlanRecord | None:
+    """AOTAutograd has traced a graph with no backward pass, which this may change."""
+    if active_compilation.get() is None:
+        return None
+    from .partitioner import plan_inference
+
+    return plan_inference(module)
+
+
+def on_compiled(apply: Any, record: PlanRecord | None, has_backward: bool) -> Any:
+    """AOTAutograd has compiled or loaded a function. Return what to call."""
     compilation = active_compilation.get()
     if compilation is not None and compilation.wrap is not None:
-        return compilation.wrap(apply, record)
+        return compilation.wrap(apply, record, has_backward)
     # Without Dynamo a graph keeps its one plan, and its calls are not followed.
     if record is not None and record.optional_gradients is not None:
         return record.optional_gradients.spare(apply, lambda size: None)
@@ -59,15 +69,17 @@ def _compile(backend: Backend, module: fx.GraphModule, inputs: list[Any]) -> Any
     tensors, request = tensors_in(list(inputs)), peak_budget_request()
     if request is not None and _has_traced_backward(module):
         warnings.warn(messages.traced_backward(request.setting), stacklevel=2)
-    if compile_id is None or not any(x.requires_grad for x in tensors):
+    is_trained = any(x.requires_grad for x in tensors)
+    if compile_id is None or not (is_trained or (follow and tensors)):
         return backend(module, inputs)
 
-    graph = CompiledGraph(module, compile_id, tracker)
-    if controller_for is not None:
-        controller = controller_for(tensors)
-        if request is None:
-            graph.choose_plan, graph.is_shared = controller.choose_plan, True
-        first = controller.add(graph, tensors)
+    # torch.compile has wrapped it, unless it is Inductor.
+    given = getattr(backend, "func", backend)
+    given = getattr(given, "compiler_fn", given)
+    graph = CompiledGraph(module, compile_id, tracker, given)
+    graph.is_shared = request is None
+    if follow is not None:
+        backend, first = follow(graph, backend, module, tensors)
     if request is not None:
         first = PeakBudget(graph, request).first_request
     return graph.compile_first(backend, module, inputs, first)

@@ -18,8 +18,9 @@ from ..chunking import batching  # noqa: F401
 from ..costs import op_costs
 from ..costs.workspace import WorkspaceEstimator
 from ..graph import node_meta
-from ..graph.joint import fill_in_values, JointGraph
+from ..graph.joint import fill_in_values, JointGraph, outputs_of
 from ..graph.shapes import find_shapes
+from ..partition.inference import InferencePlanner
 from ..partition.planner import Planner, PlannerOptions
 from ..plan.request import (
     active_compilation,
@@ -123,6 +124,37 @@ def plan_memory(
             module.graph = graph
         return variant.rules, saved
     return rules, stock
+
+
+def plan_inference(module: fx.GraphModule) -> PlanRecord | None:
+    """Chunk a graph that has no backward pass, if a run's budget needs that."""
+    compilation = active_compilation.get()
+    request = compilation.request if compilation else None
+    if not (compilation and request and isinstance(request.goal, Lowest)):
+        return None
+    record, goal = PlanRecord(plan_log.graph_name()), request.goal._replace(calls=1)
+    request = request._replace(goal=goal)
+
+    def on_failure(why: str) -> None:
+        record.warnings["failed"] = messages.not_planned(
+            request.setting, record.graph, why
+        )
+
+    with may_fail(on_failure):
+        name = module.meta["backend"] = getattr(
+            compilation.backend, "compiler_name", ""
+        )
+        fill_in_values(module.graph)
+        sizes = find_shapes(module.graph, dict(request.sizes)).sizes
+        rules = RecomputeRules(JointGraph.forward_only(module.graph), False)
+        count = len(outputs_of(module.graph))
+        backend = _backend(name, sizes, count, request)
+        planner: Planner = InferencePlanner(rules, backend, [], _options(1, request))
+        planner, plan = _choose(planner, request, record, None)
+        record.plan, record.sizes = plan, sizes
+        if plan.chunking:
+            module.graph = planner.variants.get(plan.chunking).joint.graph
+    return record
 
 
 def _choose(

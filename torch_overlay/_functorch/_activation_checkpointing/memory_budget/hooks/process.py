@@ -15,29 +15,44 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from .... import config
+from ..blocks.backend import AutoBackend
+from ..blocks.compiler import AutoCompiler
 from ..device.lookup import device_of, likely_device
+from ..heads import borrowed, lazy_tensor
+from ..heads.rewrite import HeadRewriter
 from ..runtime import out_of_memory
 from ..runtime.controller import BudgetController
 from ..runtime.monitor import NOTHING_IS_COMPILED
+from ..runtime.recompile import copy_of
 from ..runtime.tracker import CallTracker
 from ..settings import parse_run_budget
-from . import compiler
+from . import compiler, modules
 
 
 if TYPE_CHECKING:
+    from torch import fx
+
+    from ..plan.request import PlanRequest
+    from ..runtime.graph import CompiledGraph
     from ..runtime.memory_report import MemoryReport
+    from ..runtime.recompile import Backend
     from ..settings import Budget
 
+
+# The part of the room from which an eager head is compiled with its loss.
+_LARGE = 1 / 16
 
 budget: Budget | None = None
 # It is made once the device is known.
 controller: BudgetController | None = None
+auto_compiler: AutoCompiler | None = None
 # Undoes all that has been registered. None if nothing has.
 _hooks: contextlib.ExitStack | None = None
 
 
 def set_memory_budget(setting: object, name: str = "The memory budget") -> None:
-    global budget, controller, _hooks
+    global budget, controller, auto_compiler, _hooks
     new = parse_run_budget(setting, name)
     if new == budget and new is not None:
         return
@@ -46,10 +61,14 @@ def set_memory_budget(setting: object, name: str = "The memory budget") -> None:
         torch._dynamo.reset_code_caches()
     if _hooks is not None:
         _hooks.close()
-    budget, controller, _hooks = new, None, None
-    compiler.controller_for, compiler.tracker = None, CallTracker()
+    budget, controller, auto_compiler, _hooks = new, None, None, None
+    compiler.follow, compiler.tracker = None, CallTracker()
     if new is not None:
         _hook().enter_context(out_of_memory.noting(_explain_out_of_memory))
+        _hook().callback(borrowed.stop_watching)
+        name = config.activation_memory_auto_compile_backend
+        auto_compiler = AutoCompiler(new.text, name, compiler.tracker, _is_large)
+        _hook().enter_context(modules.compiled_by(auto_compiler))
 
 
 def memory_report() -> MemoryReport:
@@ -79,15 +98,48 @@ def _controller_for(tensors: list[torch.Tensor]) -> BudgetController:
     if controller is None:
         controller = BudgetController(budget, device_of(tensors), compiler.tracker)
         _hook().callback(controller.close)
+        lazy_tensor.read_observers.append(controller.before_read)
+        _hook().callback(lazy_tensor.read_observers.remove, controller.before_read)
+        controller.left_alone = lambda: (
+            auto_compiler.left_alone if auto_compiler else ()
+        )
         if controller.limit is not None:
             _hook().enter_context(controller.device.limited_to(controller.limit.asked))
     return controller
 
 
+def _follow(
+    graph: CompiledGraph,
+    backend: Backend,
+    module: fx.GraphModule,
+    tensors: list[torch.Tensor],
+) -> tuple[Backend, PlanRequest | None]:
+    first = _controller_for(tensors).add(graph, module, tensors)
+    if budget is not None and isinstance(graph.backend, AutoBackend):
+        graph.second_derivative_warning = (
+            f"{budget.text} has compiled {graph.name}, and compiled code has no second "
+            f"derivative. If the script needs one, set TORCH_MEMORY_AUTO_COMPILE=0."
+        )
+    if first and graph.is_shared and config.activation_peak_memory_split_rows:
+        backend = HeadRewriter(backend, copy_of, config.activation_memory_lazy_outputs)
+    return backend, first
+
+
+def _is_large(size: int, weight: torch.Tensor) -> bool:
+    """Whether an eager head's logits are worth keeping out of memory."""
+    is_on = (
+        config.activation_memory_lazy_outputs
+        and config.activation_peak_memory_split_rows
+    )
+    if not is_on or not (controller or torch.is_grad_enabled()):
+        return False
+    return size > _LARGE * _controller_for([weight]).room
+
+
 def _hook() -> contextlib.ExitStack:
     global _hooks
     if _hooks is None:
-        _hooks, compiler.controller_for = contextlib.ExitStack(), _controller_for
+        _hooks, compiler.follow = contextlib.ExitStack(), _follow
         _hooks.enter_context(register_optimizer_step_post_hook(_after_optimizer))
         before_profiler = torch.autograd.profiler._before_profiler_start
         before_profiler.append(_yield_to_profiler)

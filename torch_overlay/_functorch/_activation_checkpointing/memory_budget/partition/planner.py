@@ -17,7 +17,7 @@ from ..chunking.stages import CannotChunk
 from ..costs.workspace import WorkspaceEstimator
 from ..plan.plan import Plan, PlanCost
 from ..plan.search import find_frontier
-from ..plan.select import Doubt, fastest, lowest_for_calls, select
+from ..plan.select import Doubt, fastest, lowest_for_calls, NEARLY_EQUAL, select
 from ..plan.table import ChunkSize, PlanTable
 from ..rules.known_ops import is_collective
 from ..strict import may_fail
@@ -45,8 +45,6 @@ _MAX_WIDTHS = 3
 # The simulation is mostly within 5% of a backend's own figure. If it puts stock's
 # plan further than this over the budget, that is not worth a check.
 _LIKELY_ERROR = 1.1
-# A smaller factor than this in the peak is not worth another check or smaller chunks.
-_NEARLY_EQUAL = 1.03
 # Another check is worth it for this share of a call's time.
 _WORTH_A_CHECK = 0.01
 
@@ -156,14 +154,14 @@ class Planner:
         by_peak = sorted(
             costs, key=lambda plan: (costs[plan].peak, costs[plan].seconds)
         )
-        level = _NEARLY_EQUAL * costs[by_peak[0]].peak
+        level = NEARLY_EQUAL * costs[by_peak[0]].peak
         each_lowest = {p.chunking: p for p in by_peak[::-1] if costs[p].peak <= level}
         plans = [min(each_lowest.values(), key=lambda plan: costs[plan].seconds)]
         expected, peak = costs[plans[0]].peak, self.check(plans[0]).peak
-        if peak > max(enough, _NEARLY_EQUAL * expected):
+        if peak > max(enough, NEARLY_EQUAL * expected):
             # The simulation missed something, which a faster plan may be spared.
             plans[:0] = filter(None, [fastest(costs, (expected + peak) // 2, math.inf)])
-        if peak > enough and self.estimate(self.stock).peak < _NEARLY_EQUAL * peak:
+        if peak > enough and self.estimate(self.stock).peak < NEARLY_EQUAL * peak:
             plans.insert(0, self.stock)
         return min(plans, key=lambda plan: self.check(plan).peak)
 
@@ -174,7 +172,7 @@ class Planner:
         if not goal.allows_stock(PlanCost(least, least, least, 0)):
             return None
         backend = dataclasses.replace(self.backend, workspace=WorkspaceEstimator(False))
-        rough = Planner(
+        rough = type(self)(
             self.variants.original.rules, backend, self._stock_nodes, self.options
         )
         return rough if goal.allows_stock(rough.estimate(rough.stock)) else None

@@ -42,6 +42,8 @@ LEAST_ROWS = 2 * ALIGNMENT
 _WORTH_CHUNKING = 0.05
 # The number of sizes of chunk to choose from, between the least and half of the rows.
 _CHUNK_SIZES = 8
+# The factor by which the chunks of narrower regions may have fewer bytes.
+_NARROWER_CHUNKS = 8
 
 
 class GraphVariant:
@@ -138,7 +140,11 @@ class GraphVariants:
         return [name for name in found if 2 * found[name] > max(found.values())]
 
     def chunk_sizes(self, smallest: Chunking) -> list[ChunkSize]:
-        """Return the sizes of chunk for a variant. Each region gets as many bytes."""
+        """Return the sizes of chunk for a variant.
+
+        Each region gets as many bytes, or else the widest get more: a head runs while
+        fewer gradients exist than when the layers do.
+        """
         variant = self.get(smallest)
         loops = variant.chunked.loops if variant.chunked else []
         regions = dict.fromkeys(loop.region for loop in loops)
@@ -148,8 +154,16 @@ class GraphVariants:
         ratio = max((high / low) ** (1 / (_CHUNK_SIZES - 1)), 1.5)
         levels = [int(high / ratio**k) for k in range(_CHUNK_SIZES - 1)]
         sizes = []
-        for level in [*(level for level in levels if level > low), 0]:
-            rows = {region: self._rows(region, level) for region in regions}
+        widest = max(region.row_bytes for region in regions)
+        options = [
+            {
+                r: self._rows(r, level // (1 if 2 * r.row_bytes > widest else less))
+                for r in regions
+            }
+            for level in [*(level for level in levels if level > low), 0]
+            for less in (1, _NARROWER_CHUNKS)
+        ]
+        for rows in {tuple(each.values()): each for each in options}.values():
             costs = [
                 (
                     ops[loop.node],

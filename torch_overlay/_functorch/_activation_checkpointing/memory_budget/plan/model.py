@@ -48,7 +48,10 @@ def peak_of_forward(graph: fx.Graph, backend: EagerBackend) -> int:
         backend, num_fwd_outputs=count, output_use=OutputUse()
     )
     rules = RecomputeRules(JointGraph.forward_only(graph), False)
-    return GraphModel(rules, backend, None).simulation.run(frozenset()).peaks[0]
+    simulation = GraphModel(rules, backend, None).simulation
+    # A chunk has few tensors, and a kernel that also reduces overwrites none of them.
+    simulation.ops = [op._replace(overwrites=False) for op in simulation.ops]
+    return simulation.run(frozenset()).peaks[0]
 
 
 class GraphModel:

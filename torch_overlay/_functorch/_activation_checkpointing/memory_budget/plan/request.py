@@ -116,11 +116,14 @@ class Compilation:
     request: PlanRequest | None = None
     # The causes that the user has been warned of.
     warned: set[str] = field(default_factory=set)
-    # Given the graph's autograd function and its record, returns what to call instead.
-    wrap: Callable[[Any, PlanRecord | None], Callable[..., Any]] | None = None
+    # Given the compiled function, its record, and whether it has a backward pass, this
+    # returns what to call instead.
+    wrap: Callable[[Any, PlanRecord | None, bool], Any] | None = None
+    # What the script gave torch.compile as its backend.
+    backend: object = None
     # The planner leaves here what completes its check once the backend has finished.
     finish_check: Callable[[], None] | None = None
-    # The number of autograd functions that the backend has made.
+    # The number of functions that the backend has made.
     functions: int = 0
 
     def warn(self, cause: str, message: str) -> None:

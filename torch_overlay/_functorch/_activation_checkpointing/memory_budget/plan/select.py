@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 # A check lowers both passes, so checks are rationed. The first mostly fits, and the
 # next knows by how much the simulation was off.
 _MAX_CHECKS = 3
+# A smaller factor than this in the peak is not worth another check or a slower plan.
+NEARLY_EQUAL = 1.03
 # The number of calls is a guess, so a plan must not save much to gain a little.
 _EXTRA_CALLS = 0.1
 # The share of the room that a plan may fill when it has not been checked or measured.
@@ -124,15 +126,15 @@ def lowest_for_calls(
     lets_go = table.costs(sizes, released, plans)
     high = {plan: keeps[plan].peak_of(goal.calls + _EXTRA_CALLS) for plan in plans}
     mean = {p: high[p] - (keeps[p].peak - lets_go[p].peak) / 2 for p in plans}
-    least, simulation = min(mean.values()), table.unchunked
+    level, simulation = NEARLY_EQUAL * min(mean.values()), table.unchunked
     # Each call's outputs are the next one's inputs, and stay. goal has half the room.
     outputs = sizes.value(simulation.bytes_of(simulation.structure.outputs))
     enough = min(goal.peak, 2 * _FULL * goal.peak - (goal.calls - 1) * outputs)
+    if fitting := [plan for plan in plans if high[plan] <= enough]:
+        least = min(table.entry(plan).size.seconds for plan in fitting)
+        plans = [plan for plan in fitting if table.entry(plan).size.seconds == least]
+        level = NEARLY_EQUAL * min(mean[plan] for plan in plans)
     return min(
-        (plan for plan in plans if mean[plan] == least or high[plan] <= enough),
-        key=lambda plan: (
-            table.entry(plan).size.seconds,
-            mean[plan],
-            keeps[plan].seconds,
-        ),
+        (plan for plan in plans if mean[plan] <= level),
+        key=lambda plan: (keeps[plan].seconds, mean[plan]),
     )

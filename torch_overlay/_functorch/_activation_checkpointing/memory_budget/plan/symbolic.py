@@ -60,7 +60,7 @@ class SymbolicSimulation:
     def _evaluated(self, value: Callable[..., Any], use: OutputUse) -> Simulation:
         ops, outputs = zip(self.structure.ops, self.workspace), self.structure.outputs
         kept = [b for k, b in enumerate(self.outputs) if k not in use.released]
-        measured = [self.outputs[k] for k in use.measured]
+        measured = [b for k, b in enumerate(self.outputs) if k in use.measured]
         return dataclasses.replace(
             self.structure,
             ops=[op._replace(workspace=value(workspace)) for op, workspace in ops],

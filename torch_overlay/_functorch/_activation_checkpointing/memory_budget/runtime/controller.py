@@ -16,9 +16,10 @@ import torch
 
 from ..device.base import Meter, Reading
 from ..graph.sizes import format_bytes
+from ..heads import borrowed
 from ..plan.select import lowest_for_calls
 from ..strict import may_fail
-from .first_request import FirstRequest
+from .first_request import FirstRequest, fixed_bytes
 from .limit import Limit
 from .memory_report import build_report, largest_eager_allocations
 from .monitor import Monitor, NOTHING_IS_COMPILED
@@ -31,6 +32,8 @@ from .tracker import CallObserver, is_in_backward, saved_tensors_hooks
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
+
+    from torch import fx
 
     from ..device.base import Device
     from ..plan.request import PlanRequest
@@ -80,27 +83,36 @@ class BudgetController(CallObserver):
         self._has_drifted = self._has_private_pools = False
         self._eager_allocations: list[tuple[str, int]] | None = None
         self._tuned: set[object] = set()
+        self._reading_lines: set[str] = set()
+        # The varying bytes of the largest call of each graph that has no backward pass.
+        self._largest: dict[CompiledGraph, int] = {}
+        # Describes what the budget has no say in.
+        self.left_alone: Callable[[], tuple[str, ...]] = tuple
 
         # Of the present step. On an accelerator, one that compiles or tunes is not
         # like the others.
         self.is_warming_up = True
 
     def add(
-        self, graph: CompiledGraph, inputs: list[torch.Tensor]
+        self, graph: CompiledGraph, module: fx.GraphModule, inputs: list[torch.Tensor]
     ) -> PlanRequest | None:
         """Follow a graph that is about to be compiled, and return its first request."""
         graph.observers += [self.recorder, self]
         graph.before_call = functools.partial(self._safely, self._before_call)
         graph.around_compile = self._compiling
+        if graph.is_shared:
+            graph.choose_plan = self.choose_plan
         # It may be an evaluation pass, which must fit too.
         self._safely(self._measure_again)
         if self.limit is None:
             return None
-        first = FirstRequest.of(inputs, self.recorder)
+        first = FirstRequest.of(module, inputs, self.recorder)
         self._first_requests[graph] = first
         return first.at(self.limit.reserved, self.limit.setting)
 
     def choose_plan(self, graph: CompiledGraph) -> CompiledPlan:
+        if not graph.has_backward:
+            return graph.safe_plan([graph.base])
         if is_in_backward() or (graph.is_under_hooks and graph.depth):
             return graph.latest
         if graph.assignment and not self._is_cautious:
@@ -121,6 +133,25 @@ class BudgetController(CallObserver):
     ) -> Any:
         self._steps.calls.append(call)
         return forward(*args)
+
+    def before_backward(self, call: GraphCall, gradients: Any) -> None:
+        borrowed.before_backward()
+
+    def before_read(self, line: str, size: int) -> None:
+        """The script is about to read a lazy output. Plans must allow for that."""
+        self.monitor.read = line, size
+        if line not in self._reading_lines:
+            self._reading_lines.add(line)
+            self._safely(self._be_cautious)
+
+    @property
+    def room(self) -> int:
+        """What the budget leaves beside the weights and all that they will bring."""
+        return (
+            self.limit.reserved - fixed_bytes(self.recorder.snapshot)
+            if self.limit
+            else 0
+        )
 
     def after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         if is_in_backward():
@@ -153,14 +184,21 @@ class BudgetController(CallObserver):
         """Judge the last step, since a run may end before its plans are final."""
         self._safely(self._finish)
         self.close()
-        if not self.graphs:
-            self.monitor.warn("idle", NOTHING_IS_COMPILED)
+        self._say_if_idle()
 
     def close(self) -> None:
         self.recorder.stop()
 
+    def _say_if_idle(self) -> None:
+        # A block that could not be compiled has had its own warning.
+        if not self.graphs and not any("not compiled" in x for x in self.left_alone()):
+            self.monitor.warn("idle", NOTHING_IS_COMPILED)
+
     def _before_call(self, graph: CompiledGraph) -> None:
         if is_in_backward():
+            return
+        if not graph.has_backward:
+            self._before_inference(graph)
             return
         self.graphs[graph] = None
         graph.is_under_hooks |= saved_tensors_hooks() is not None
@@ -172,6 +210,14 @@ class BudgetController(CallObserver):
             self._tuned.add((graph, graph.values))
         if not self.timeline.covers(graph):
             self._be_cautious()
+
+    def _before_inference(self, graph: CompiledGraph) -> None:
+        """Such a call is measured as eager code is."""
+        if (size := graph.varying_bytes(graph.values)) > self._largest.get(graph, 0):
+            self._largest[graph] = size
+            self._measure_again()
+        if not self.tracker.alive:
+            self.recorder.flush()
 
     def _begin_batch(self) -> None:
         if self._steps.ends_before_a_batch(self.recorder.snapshot.has_optimizer):
@@ -238,6 +284,7 @@ class BudgetController(CallObserver):
                     )
         finally:
             self._steps.begin_next()
+            self.monitor.read = None
             self.is_warming_up = False
 
     def _end_final_step(self, is_warm_up: bool) -> None:
@@ -280,8 +327,7 @@ class BudgetController(CallObserver):
             used = max(self.monitor.measured, step.peak.high, step.reserved_before)
             self.limit.overhead = max(self.limit.overhead, step.peak.reserved - used)
         self._judge(step.peak)
-        if not self.graphs:
-            self.monitor.warn("idle", NOTHING_IS_COMPILED)
+        self._say_if_idle()
         if self.limit is not None:
             self.limit.update()
             if not self._has_private_pools and self.device.has_private_pools():

@@ -6,19 +6,26 @@ from typing import NamedTuple, TYPE_CHECKING
 
 import torch
 
+from ..graph.sizes import tensors_in
+from ..heads.ops import value_of
 from ..plan.request import Lowest, PlanRequest
 from .graph import MANY_CALLS
 
 
 if TYPE_CHECKING:
+    from torch import fx
+
     from .recorder import StepRecorder
+    from .snapshot import MemorySnapshot
 
 
 # What a parameter may yet bring: two moments, and an accumulated gradient.
 _STATE_PER_PARAMETER = 3
+# A graph that is the whole model has little to leave room for.
+_WHOLE_MODELS_SHARE = 3 / 4
 # Figures are rounded down to this part of the budget, so that they are the same in the
 # next run, which then finds its graphs in the cache.
-_GRID = 16
+_GRID = 64
 
 
 class FirstRequest(NamedTuple):
@@ -29,13 +36,17 @@ class FirstRequest(NamedTuple):
     # What is in memory now, and what will be beside the graphs once training is going.
     in_use: int
     fixed: int
+    # Whether it goes from the data to a loss, with most of the parameters.
+    is_whole: bool
 
     @classmethod
-    def of(cls, inputs: list[torch.Tensor], recorder: StepRecorder) -> FirstRequest:
+    def of(
+        cls, module: fx.GraphModule, inputs: list[torch.Tensor], recorder: StepRecorder
+    ) -> FirstRequest:
         """Guess the calls from the graph's share of the model's parameters.
 
-        A block with 1/32 of them runs 32 times. But a graph that needs gradients only
-        for its parameters starts from the data, and cannot follow itself.
+        A block with 1/32 of them runs 32 times. But a graph cannot follow itself if it
+        starts from the data, or if it turns its input into a loss.
         """
         parameters = [x for x in inputs if isinstance(x, torch.nn.Parameter)]
         size = sum(x.numel() * x.element_size() for x in parameters)
@@ -45,20 +56,36 @@ class FirstRequest(NamedTuple):
             recorder.update_snapshot()
         snapshot = recorder.snapshot
         calls = max(round(snapshot.model / size), 1) if size else MANY_CALLS
-        trained = [sum(x.requires_grad for x in each) for each in (inputs, parameters)]
-        if size and trained[0] == trained[1]:
+        given, results = (
+            [x for x in tensors_in(value_of(nodes)) if x.requires_grad]
+            for nodes in (
+                module.graph.find_nodes(op="placeholder"),
+                module.graph.output_node().all_input_nodes,
+            )
+        )
+        shapes = {str(x.shape) for x in given if not isinstance(x, torch.nn.Parameter)}
+        has_loss = any(not x.dim() for x in results)
+        is_last = has_loss and shapes.isdisjoint(str(x.shape) for x in results)
+        is_whole = is_last and not shapes and calls == 1
+        if is_last or (size and not shapes):
             calls = min(calls, 2)
-        state = _STATE_PER_PARAMETER * snapshot.trainable - snapshot.optimizer_state
-        in_use = snapshot.total + recorder.held_since_snapshot()
-        return cls(calls, in_use, in_use + state)
+        held = recorder.held_since_snapshot()
+        return cls(calls, snapshot.total + held, fixed_bytes(snapshot) + held, is_whole)
 
     def goal_at(self, budget: int) -> Lowest:
         """Leave half of the room to the graphs and eager code that are yet to come."""
-        return Lowest(_rounded((budget - self.fixed) // 2, budget), self.calls)
+        share = _WHOLE_MODELS_SHARE if self.is_whole else 1 / 2
+        return Lowest(_rounded(int(share * (budget - self.fixed)), budget), self.calls)
 
     def at(self, budget: int, setting: str) -> PlanRequest:
         room = _rounded(budget - self.in_use, budget)
         return PlanRequest(self.goal_at(budget), setting, room=room)
+
+
+def fixed_bytes(snapshot: MemorySnapshot) -> int:
+    """Return what will be in memory beside the graphs, once training is going."""
+    state = _STATE_PER_PARAMETER * snapshot.trainable - snapshot.optimizer_state
+    return snapshot.total + state
 
 
 def _rounded(size: int, budget: int) -> int:

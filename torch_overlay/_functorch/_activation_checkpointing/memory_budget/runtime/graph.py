@@ -110,10 +110,16 @@ class CompiledGraph:
     """What Dynamo calls in place of the backend's function."""
 
     def __init__(
-        self, module: fx.GraphModule, compile_id: CompileId, tracker: CallTracker
+        self,
+        module: fx.GraphModule,
+        compile_id: CompileId,
+        tracker: CallTracker,
+        backend: object,
     ) -> None:
         self.name, self.compile_id = _name(compile_id), compile_id
-        self.tracker = tracker
+        self.tracker, self.backend = tracker, backend
+        # If not, its calls are not followed, and it has only base plans.
+        self.has_backward = True
         if not compile_id.frame_compile_id:
             _warned.pop(compile_id.frame_id, None)
         self.warned = _warned.setdefault(compile_id.frame_id, set())
@@ -139,6 +145,9 @@ class CompiledGraph:
         self.values: Values = ()
         self.depth = 0
 
+        # What to say if the script, which did not ask for it to be compiled, tries one.
+        self.second_derivative_warning = ""
+
         # What its calls have shown of the script.
         self.output_use: OutputUse | None = None
         self.retains_graph = False
@@ -155,13 +164,13 @@ class CompiledGraph:
         inputs: list[Any],
         request: PlanRequest | None,
     ) -> Any:
-        """Return this graph, or the backend's function if it has no backward pass."""
+        """Return this graph, or the backend's function if there is nothing to plan."""
         untouched = copy_of(module) if request else None
         first = self.latest = CompiledPlan(self, request)
         compilation = self._compilation(first)
         with self.around_compile(True), compiling(compilation):
             first.function = backend(module, inputs)
-        if not compilation.functions:
+        if not compilation.functions or not (self.has_backward or first.table):
             return first.function
         self.base_plans.append(first)
         self._positions: list[int] = []
@@ -239,6 +248,8 @@ class CompiledGraph:
         self.wants_lower_plan = False
         if compiled := self.compile(request):
             self.base_plans.append(compiled)
+            # Its outputs may be others.
+            self.output_use = None
         else:
             self.base_plans += [self.base] * _MAX_REPLANS
 
@@ -293,7 +304,8 @@ class CompiledGraph:
             for observer in self.observers:
                 observer.on_optional_gradient(size)
 
-        def wrap(apply: Any, record: PlanRecord | None) -> Callable[..., Any]:
+        def wrap(apply: Any, record: PlanRecord | None, has_backward: bool) -> Any:
+            self.has_backward = has_backward
             compilation.functions += 1
             compiled.record, compiled.table = record, None
             if record is not None:
@@ -306,9 +318,9 @@ class CompiledGraph:
                     compiled.table = record.table or self.table
                 if record.optional_gradients is not None:
                     apply = record.optional_gradients.spare(apply, on_gradient)
-            return self.tracker.track(self, compiled, apply)
+            return self.tracker.track(self, compiled, apply) if has_backward else apply
 
-        compilation = Compilation(compiled.request, self.warned, wrap)
+        compilation = Compilation(compiled.request, self.warned, wrap, self.backend)
         return compilation
 
 
@@ -317,7 +329,7 @@ def _name(compile_id: CompileId) -> str:
     codes = torch._guards.TracingContext.get().traced_code
     names = [getattr(code, "co_qualname", code.co_name) for code in codes]
     # A decorator's wrapper would say nothing of the model.
-    plain = [name for name in names[:1] if "<locals>" not in name]
+    plain = [name for name in names[:1] if "<locals>" not in name and name[0] != "_"]
     # What is inlined is listed as it returns, so the outermost comes last.
     forwards = [name for name in reversed(names) if name.endswith(".forward")]
     return f"{(*plain, *forwards, *names, 'graph')[0]} [{compile_id}]"

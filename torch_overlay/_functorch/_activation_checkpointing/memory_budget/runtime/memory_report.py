@@ -64,6 +64,8 @@ class MemoryReport:
     gradients_at_peak: int | None = None
     # The lines of eager code that allocated the largest parts of rest.
     eager: tuple[tuple[str, int], ...] = ()
+    # The blocks that could not be compiled, and the script's checkpoints that stay.
+    left_alone: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         rows = [
@@ -83,6 +85,7 @@ class MemoryReport:
             ),
             f"  About {self.recompute_share:.0%} of the compiled time is recomputing.",
         ]
+        lines += [f"  Left as it is: {name}." for name in self.left_alone]
         if self.allocator_settings:
             lines.append(f"  The budget gave the allocator {self.allocator_settings}.")
         if not self.is_final:
@@ -126,6 +129,7 @@ def build_report(
         limit=limit.reserved if limit else None,
         reserved_peak=(device.is_accelerator and monitor.reserved) or None,
         allocator_settings=device.allocator_settings(),
+        left_alone=controller.left_alone(),
     )
     if not timeline.idle:
         return report

@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 WORTH_ADVICE = 0.05
 
 NOTHING_IS_COMPILED = (
-    "has no effect, because nothing has been compiled for training. Wrap the model, "
-    "or its blocks, in torch.compile."
+    "has no effect, because nothing has been compiled for training. If the model has "
+    "no repeated blocks, or TORCH_MEMORY_AUTO_COMPILE is 0, wrap it in torch.compile."
 )
 
 
@@ -39,6 +39,8 @@ class Monitor:
         # base plans, and skipped no batch.
         self.needed_allocated = self.needed = 0
         self.warned: set[str] = set()
+        # The line that has had a lazy output computed in this step, and its bytes.
+        self.read: tuple[str, int] | None = None
 
     def record(self, peak: Reading, shows_need: bool) -> None:
         self.measured = max(self.measured, peak.high)
@@ -57,7 +59,7 @@ class Monitor:
         message = (
             f"is {format_bytes(limit.reserved)}, but a step took "
             f"{format_bytes(peak.reserved)}{' with its cache' * is_cache}, which is "
-            f"more than was predicted. Lower plans are being made."
+            f"more than was predicted. {self._about_read()}Lower plans are being made."
         )
         if is_cache or peak.reserved <= limit.hard:
             log.warning("%s %s", limit.setting, message)
@@ -81,7 +83,17 @@ class Monitor:
             "cannot",
             f"cannot be met on {self._device.where}. The lowest that would do is "
             f"{format_bytes(lowest)} ({lowest} bytes). Its parts are {sizes}. "
+            f"{self._about_read()}"
             f"{advice or 'Use a smaller batch, or train fewer parameters.'}",
+        )
+
+    def _about_read(self) -> str:
+        if self.read is None:
+            return ""
+        line, size = self.read
+        return (
+            f"{line} reads an output of {format_bytes(size)}, which would otherwise "
+            f"take no memory. "
         )
 
     def on_failure(self, then: Callable[[], None]) -> Callable[[str], None]:

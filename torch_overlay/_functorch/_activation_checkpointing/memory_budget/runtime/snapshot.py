@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ..graph.sizes import tensors_in
+from ..heads.lazy_tensor import LazyTensor
 
 
 if TYPE_CHECKING:
@@ -123,6 +124,9 @@ def storages_of(tensors: Iterable[torch.Tensor], device: torch.device) -> Storag
     for x in pending:
         # Fake, lazy and functional tensors have none, or refuse in various ways.
         with contextlib.suppress(RuntimeError, ValueError, AttributeError):
+            if isinstance(x, LazyTensor):
+                # Its values, if it has any, are another tensor's.
+                continue
             if is_traceable_wrapper_subclass(x):
                 pending += tensors_in(
                     [getattr(x, n) for n in x.__tensor_flatten__()[0]]

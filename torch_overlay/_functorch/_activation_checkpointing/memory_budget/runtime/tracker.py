@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 import weakref
 from dataclasses import dataclass, field
 from typing import Any, TYPE_CHECKING
@@ -63,6 +64,8 @@ class CallTracker:
 
     def __init__(self) -> None:
         self.alive: dict[GraphCall, None] = {}
+        # All the calls that there have been.
+        self.count = 0
 
     def track(
         self, graph: CompiledGraph, compiled: CompiledPlan, apply: Any
@@ -72,6 +75,8 @@ class CallTracker:
 
         # A hook on the node would make autograd hold its gradients until it returns.
         def backward(ctx: Any, *args: Any) -> Any:
+            if torch.is_grad_enabled() and graph.second_derivative_warning:
+                warnings.warn(graph.second_derivative_warning, stacklevel=2)
             if (call := getattr(ctx, "graph_call", None)) is None:
                 return function.backward(ctx, *args)
             call.has_backward = True
@@ -98,6 +103,7 @@ class CallTracker:
             return outputs
 
         def tracked(*args: Any) -> Any:
+            self.count += 1
             # What a checkpoint runs again is part of the backward pass around it.
             if is_in_backward() or is_compiling():
                 return apply(*args)

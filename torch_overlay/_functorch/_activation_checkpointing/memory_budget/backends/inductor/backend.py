@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from typing import TYPE_CHECKING
+from typing import Any, TYPE_CHECKING
+
+from torch._inductor import config
 
 from ...graph import node_meta
 from ...graph.joint import outputs_of, viewed_node, with_views
@@ -56,12 +58,12 @@ class InductorBackend(EagerBackend):
     ) -> CheckResult:
         return self._passes_of(plan, partition).check(enough)
 
-    def check_forward(self, module: fx.GraphModule) -> int:
+    def check_forward(self, module: fx.GraphModule, options: dict[str, Any]) -> int:
         count = len(outputs_of(module.graph))
         backend = dataclasses.replace(self, num_fwd_outputs=count)
-        return (
-            GeneratedPasses(module, None, backend, False).check().cost(self.sizes).peak
-        )
+        with config.patch(options):
+            result = GeneratedPasses(module, None, backend, False).check()
+        return result.cost(self.sizes).peak
 
     def constrain(
         self,

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple, TYPE_CHECKING
 
 import torch
-from torch._inductor import config, lowering
+from torch._inductor import lowering
 from torch.utils._ordered_set import OrderedSet
 
 from ...graph.joint import does_work, viewed_node
@@ -42,8 +42,6 @@ _ELEMENTWISE = (
 # Storing takes time, so it must free half as much again as it takes. Then small
 # operands, such as a bias or a norm's statistics, never tip the balance.
 _WORTH_STORING = 1.5
-# A reduction over more elements than this is a loop, and keeps no row in registers.
-_LONGEST_IN_REGISTERS = 1024
 
 
 class Inlining(NamedTuple):
@@ -106,20 +104,10 @@ def find_inlining(nodes: Iterable[fx.Node], sizes: Sizes) -> Inlining:
         is_far = until > time[node]
         if is_far and extra >= _WORTH_STORING * sizes.nbytes(node.meta.get("val")) > 0:
             result.better_stored.add(node)
-        elif not _is_stored_anyway(node, len(stored), users, sizes):
+        else:
             result.inlined.add(node)
             operands[node] = stored
     return result
-
-
-def _is_stored_anyway(
-    node: fx.Node, operands: int, users: list[fx.Node], sizes: Sizes
-) -> bool:
-    """Whether it has many operands, and a long reduction and another op read it."""
-    if len(users) < 2 or operands <= config.realize_reads_threshold:
-        return False
-    results = (sizes.nbytes(user.meta.get("val")) for user in users)
-    return 0 < min(results) * _LONGEST_IN_REGISTERS < sizes.nbytes(node.meta["val"])
 
 
 def _is_elementwise(node: fx.Node) -> bool:
