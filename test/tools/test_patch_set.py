@@ -135,7 +135,7 @@ def test_what_the_released_version_applied(tmp_path, git, then):
 def test_imports_run_one_way():
     """A part may import only those listed before it. Few may read config."""
     order = """solver knapsack strict graph rules stock settings device costs plan
-    backends chunking heads report partition runtime blocks hooks
+    backends chunking heads offload report partition runtime blocks hooks
     """.split()  # noqa: SIM905
     top = PATCH_SET.root / "torch_overlay/_functorch"
     for file in top.glob("*/*/**/*.py"):

@@ -64,6 +64,13 @@ def parse_run_budget(setting: object, name: str) -> Budget | None:
     return Budget(text, size=int(amount))
 
 
+def parse_host_budget(setting: object) -> Budget:
+    """Read the limit on what a run may move to the host. Nothing stands for "auto"."""
+    if read_size(setting)[0] == 0 or str(setting).replace(" ", "") == "0%":
+        return Budget("", size=0)
+    return parse_run_budget(setting, "TORCH_MEMORY_HOST_BUDGET") or Budget("")
+
+
 def read_size(setting: object) -> tuple[float, bool]:
     """Return its number, which is NaN if it is not valid, and whether it had a unit."""
     amount, unit = math.nan, 0

@@ -136,6 +136,8 @@ class Cuda(Accelerator):
     """An NVIDIA or AMD card."""
 
     has_mixed_precision_matmul = True
+    # PCIe 4.0, with 16 lanes.
+    host_bytes_per_second = 2.5e10
 
     def has_exact_estimate(self, call: OpCall) -> bool:
         # cuBLAS has one workspace for all calls.
@@ -206,7 +208,10 @@ class AcceleratorMeter(Meter):
         return [
             AllocationEvent(
                 signs[event["action"]] * event["size"],
-                [(frame["filename"], frame["line"]) for frame in event["frames"]],
+                [
+                    (frame["filename"], frame["line"])
+                    for frame in event.get("frames", ())
+                ],
             )
             for event in trace
             if event["action"] in signs

@@ -93,6 +93,8 @@ class Device(abc.ABC):
     # Whether its allocator reserves more than tensors hold, and kernels are tuned on
     # it, so that a step which compiles takes more memory than the others.
     is_accelerator: ClassVar[bool]
+    # The speed of copies to and from the host. 0 if the two share their memory.
+    host_bytes_per_second: ClassVar[float] = 0
     # Whether addmm can add a product of narrow factors into a float32 total.
     has_mixed_precision_matmul: ClassVar[bool] = False
 

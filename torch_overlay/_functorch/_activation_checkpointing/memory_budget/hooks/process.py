@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import functools
 import os
+import sys
 import warnings
 from typing import Any, TYPE_CHECKING
 
@@ -23,10 +24,11 @@ from ..heads import borrowed, lazy_tensor
 from ..heads.rewrite import HeadRewriter
 from ..runtime import out_of_memory
 from ..runtime.controller import BudgetController
+from ..runtime.limit import Limit
 from ..runtime.monitor import NOTHING_IS_COMPILED
 from ..runtime.recompile import copy_of
 from ..runtime.tracker import CallTracker
-from ..settings import parse_run_budget
+from ..settings import parse_host_budget, parse_run_budget
 from . import compiler, modules
 
 
@@ -36,10 +38,13 @@ if TYPE_CHECKING:
     from ..plan.request import PlanRequest
     from ..runtime.graph import CompiledGraph
     from ..runtime.memory_report import MemoryReport
+    from ..runtime.offloading import Offloader
     from ..runtime.recompile import Backend
     from ..settings import Budget
 
 
+# torch.optim does not keep the name of this module.
+_optimizers = sys.modules[torch.optim.Optimizer.__module__]
 # The part of the room from which an eager head is compiled with its loss.
 _LARGE = 1 / 16
 
@@ -54,6 +59,8 @@ _hooks: contextlib.ExitStack | None = None
 def set_memory_budget(setting: object, name: str = "The memory budget") -> None:
     global budget, controller, auto_compiler, _hooks
     new = parse_run_budget(setting, name)
+    if new is not None:
+        parse_host_budget(config.activation_memory_host_budget)
     if new == budget and new is not None:
         return
     # Code that is compiled already belongs to another budget.
@@ -66,6 +73,12 @@ def set_memory_budget(setting: object, name: str = "The memory budget") -> None:
     if new is not None:
         _hook().enter_context(out_of_memory.noting(_explain_out_of_memory))
         _hook().callback(borrowed.stop_watching)
+        for name, hook in (
+            ("_run_step", _step),
+            ("_place_loaded_state", _place_loaded),
+        ):
+            setattr(_optimizers, name, hook)
+            _hook().callback(setattr, _optimizers, name, None)
         name = config.activation_memory_auto_compile_backend
         auto_compiler = AutoCompiler(new.text, name, compiler.tracker, _is_large)
         _hook().enter_context(modules.compiled_by(auto_compiler))
@@ -96,7 +109,10 @@ def _controller_for(tensors: list[torch.Tensor]) -> BudgetController:
     """The first tensors that are trained decide which device the budget is for."""
     global controller
     if controller is None:
-        controller = BudgetController(budget, device_of(tensors), compiler.tracker)
+        device = device_of(tensors)
+        controller = BudgetController(budget, device, compiler.tracker, _host_limit())
+        if controller.offloader is not None:
+            _hook().callback(controller.offloader.bring_back)
         _hook().callback(controller.close)
         lazy_tensor.read_observers.append(controller.before_read)
         _hook().callback(lazy_tensor.read_observers.remove, controller.before_read)
@@ -106,6 +122,30 @@ def _controller_for(tensors: list[torch.Tensor]) -> BudgetController:
         if controller.limit is not None:
             _hook().enter_context(controller.device.limited_to(controller.limit.asked))
     return controller
+
+
+def _host_limit() -> int:
+    return Limit(
+        parse_host_budget(config.activation_memory_host_budget), device_of([]), 0
+    ).asked
+
+
+def _offloader_for(optimizer: Any) -> Offloader | None:
+    """A step that the script compiles is left as it is."""
+    if torch._C._dynamo.eval_frame.get_eval_frame_callback():
+        return None
+    return _controller_for(optimizer.param_groups[0]["params"]).offloader
+
+
+def _step(optimizer: Any, step: Any, args: Any, kwargs: Any) -> Any:
+    if (offloader := _offloader_for(optimizer)) is None:
+        return step(*args, **kwargs)
+    return offloader.step(optimizer, step, *args, **kwargs)
+
+
+def _place_loaded(optimizer: Any, parameter: Any, state: Any) -> None:
+    if (offloader := _offloader_for(optimizer)) is not None:
+        offloader.place_loaded(optimizer, parameter, state)
 
 
 def _follow(

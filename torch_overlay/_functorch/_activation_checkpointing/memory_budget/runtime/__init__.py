@@ -20,6 +20,7 @@ steps.py          decides where a step ends
 recorder.py       measures a step, from each call to the next
 timeline.py       turns measurements into figures that hold under any plan
 sharing.py        gives graphs faster plans, and has them compiled and checked
+offloading.py     moves to the host what the lowest plans have no room for
 memory_report.py  what torch.compiler.memory_report returns
 monitor.py        judges each step against the limit, and words the warnings
 controller.py     decides when to measure and when to plan

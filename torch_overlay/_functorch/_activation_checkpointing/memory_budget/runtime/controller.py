@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -23,6 +24,7 @@ from .first_request import FirstRequest, fixed_bytes
 from .limit import Limit
 from .memory_report import build_report, largest_eager_allocations
 from .monitor import Monitor, NOTHING_IS_COMPILED
+from .offloading import Offloader
 from .recorder import StepRecorder
 from .sharing import BudgetSharing
 from .steps import StepCounter
@@ -60,7 +62,11 @@ class BudgetController(CallObserver):
     """One for the process. With no budget it only measures."""
 
     def __init__(
-        self, budget: Budget | None, device: Device, tracker: CallTracker
+        self,
+        budget: Budget | None,
+        device: Device,
+        tracker: CallTracker,
+        host_limit: int = 0,
     ) -> None:
         self.device, self.tracker = device, tracker
         self.recorder, self.timeline = StepRecorder(device, tracker), Timeline()
@@ -68,6 +74,11 @@ class BudgetController(CallObserver):
         self.limit = budget and Limit(budget, device, self.recorder.snapshot.total)
         self.monitor = Monitor(self.limit, device)
         self.sharing, self._steps = BudgetSharing(self.timeline), StepCounter()
+        self.offloader: Offloader | None = None
+        if self.limit is not None and device.host_bytes_per_second:
+            self.offloader = Offloader(device, tracker, host_limit, self._offload_above)
+            self.offloader.may_move = self._may_offload
+            self.offloader.eager_peak = self.recorder.eager_peak
         # The graphs that have been called, and how the first request of each was made.
         self.graphs: dict[CompiledGraph, None] = {}
         self._first_requests: dict[CompiledGraph, FirstRequest] = {}
@@ -79,6 +90,7 @@ class BudgetController(CallObserver):
         self._only_just_fits = False
         # Bytes that plans must leave unused, because earlier ones were too high.
         self._penalty = 0
+        self._last_excess = math.inf
         self._rounds = self._unmeasured = 0
         self._has_drifted = self._has_private_pools = False
         self._eager_allocations: list[tuple[str, int]] | None = None
@@ -97,7 +109,7 @@ class BudgetController(CallObserver):
         self, graph: CompiledGraph, module: fx.GraphModule, inputs: list[torch.Tensor]
     ) -> PlanRequest | None:
         """Follow a graph that is about to be compiled, and return its first request."""
-        graph.observers += [self.recorder, self]
+        graph.observers += filter(None, [self.recorder, self, self.offloader])
         graph.before_call = functools.partial(self._safely, self._before_call)
         graph.around_compile = self._compiling
         if graph.is_shared:
@@ -106,7 +118,8 @@ class BudgetController(CallObserver):
         self._safely(self._measure_again)
         if self.limit is None:
             return None
-        first = FirstRequest.of(module, inputs, self.recorder)
+        away = self.offloader.activation_bytes if self.offloader else 0
+        first = FirstRequest.of(module, inputs, self.recorder, away)
         self._first_requests[graph] = first
         return first.at(self.limit.reserved, self.limit.setting)
 
@@ -170,6 +183,8 @@ class BudgetController(CallObserver):
             for graph in self.graphs:
                 graph.give_up_stock_plan()
             self._retreat(excess)
+        elif self.offloader is not None:
+            self.offloader.reserve += excess
 
     def _retreat(self, excess: int) -> None:
         """Go back to the base plans, and have the next ones take excess bytes less."""
@@ -188,6 +203,36 @@ class BudgetController(CallObserver):
 
     def close(self) -> None:
         self.recorder.stop()
+
+    def _offload_above(self) -> int:
+        limit = self.limit
+        return limit.reserved - limit.margin(self.recorder.snapshot) if limit else 0
+
+    def _may_offload(self) -> bool:
+        """CUDA graphs need their tensors to stay where they are."""
+        is_lowest = self._is_cautious or not self._assignments()
+        return is_lowest and not any(graph.has_cuda_graphs for graph in self.graphs)
+
+    def _offload_more(self, limit: Limit, peak: Reading) -> bool:
+        """After a step that was over, keep more room free if that may yet help."""
+        offloader, excess = self.offloader, peak.reserved - limit.reserved
+        if offloader is None or not offloader.host.limit or offloader.host.is_full:
+            return False
+        # It has not helped if the step was about as high as the last.
+        is_lower = excess < self._last_excess - _DRIFT * limit.reserved
+        held = max(sum(call.held_bytes for call in self._steps.calls), offloader.moved)
+        if (
+            not is_lower
+            or not 0 < excess < held + self.recorder.snapshot.optimizer_state
+        ):
+            return False
+        self._last_excess = excess
+        offloader.reserve += (
+            excess + max(offloader.unused, 0) + int(_DRIFT * limit.reserved)
+        )
+        self.monitor.say_more_is_offloaded(limit, peak)
+        self._measure_again()
+        return True
 
     def _say_if_idle(self) -> None:
         # A block that could not be compiled has had its own warning.
@@ -248,6 +293,8 @@ class BudgetController(CallObserver):
             yield
         finally:
             self.recorder.has_news |= is_first
+            if self.offloader is not None:
+                self.offloader.has_garbage = True
             self.device.release_cache()
             self.recorder.mark(Ran.COMPILER)
 
@@ -263,6 +310,8 @@ class BudgetController(CallObserver):
 
     def _end_step(self) -> None:
         self._steps.count += 1
+        if self.offloader is not None:
+            self.offloader.end_step()
         is_warm_up = self.is_warming_up and self.device.is_accelerator
         if type(self.recorder.meter) is Meter:
             self.monitor.say_it_may_be_exceeded(
@@ -354,6 +403,7 @@ class BudgetController(CallObserver):
         margin = limit.margin(snapshot)
         base_peak = self.sharing.predict(snapshot, with_assignments=False).peak
         too_high = base_peak > limit.allocated - self._penalty
+        too_high |= bool(self.offloader and self.offloader.moved)
         if too_high and any(graph.has_stock_plan for graph in self.timeline.latest):
             for graph in self.graphs:
                 graph.give_up_stock_plan()
@@ -362,8 +412,9 @@ class BudgetController(CallObserver):
         self._only_just_fits = (
             margin > 0 and fits and base_peak + margin > limit.allocated
         )
-        if self._only_just_fits:
-            # Any other plan would fragment memory differently.
+        is_offloading = self.offloader and self.offloader.has_moved_activations
+        if self._only_just_fits or is_offloading:
+            # Any other plan would fragment memory differently, or have more offloaded.
             self._drop_assignments()
             return False
         may_compile = self._rounds < _MAX_ROUNDS and _may_recompile()
@@ -442,7 +493,8 @@ class BudgetController(CallObserver):
                 )
                 self._retreat(max(self.monitor.needed - limit.reserved, 0) * has_stock)
                 return
-        self.monitor.say_it_cannot_be_met(self.report(False), self._lowest_budget())
+        if not self._offload_more(limit, peak):
+            self.monitor.say_it_cannot_be_met(self.report(False), self._lowest_budget())
 
     def _lowest_budget(self) -> int:
         """Return a budget that works, though a higher one gives higher first plans."""

@@ -41,7 +41,11 @@ class FirstRequest(NamedTuple):
 
     @classmethod
     def of(
-        cls, module: fx.GraphModule, inputs: list[torch.Tensor], recorder: StepRecorder
+        cls,
+        module: fx.GraphModule,
+        inputs: list[torch.Tensor],
+        recorder: StepRecorder,
+        offloaded: int,
     ) -> FirstRequest:
         """Guess the calls from the graph's share of the model's parameters.
 
@@ -69,7 +73,7 @@ class FirstRequest(NamedTuple):
         is_whole = is_last and not shapes and calls == 1
         if is_last or (size and not shapes):
             calls = min(calls, 2)
-        held = recorder.held_since_snapshot()
+        held = max(recorder.held_since_snapshot() - offloaded, 0)
         return cls(calls, snapshot.total + held, fixed_bytes(snapshot) + held, is_whole)
 
     def goal_at(self, budget: int) -> Lowest:

@@ -19,7 +19,7 @@ from ..graph.sizes import Sizes
 from ..plan.plan import PlanCost
 from ..plan.request import Compilation, Fastest, Lowest
 from ..strict import may_fail
-from .recompile import compiling, copy_of, guards_hold, Recompiler
+from .recompile import compiling, copy_of, guards_hold, Recompiler, uses_cuda_graphs
 from .tracker import is_compiling
 
 
@@ -155,6 +155,7 @@ class CompiledGraph:
         self.is_under_hooks = False
         ops = (getattr(node.target, "__name__", "") for node in module.graph.nodes)
         self.has_convolutions = any(op.startswith("conv") for op in ops)
+        self.has_cuda_graphs = False
         self.varying_bytes = functools.lru_cache(SIZES_REMEMBERED)(self._varying_bytes)
 
     def compile_first(
@@ -306,6 +307,7 @@ class CompiledGraph:
 
         def wrap(apply: Any, record: PlanRecord | None, has_backward: bool) -> Any:
             self.has_backward = has_backward
+            self.has_cuda_graphs = uses_cuda_graphs()
             compilation.functions += 1
             compiled.record, compiled.table = record, None
             if record is not None:

@@ -66,6 +66,11 @@ class MemoryReport:
     eager: tuple[tuple[str, int], ...] = ()
     # The blocks that could not be compiled, and the script's checkpoints that stay.
     left_alone: tuple[str, ...] = ()
+    # What a step moves to the host, and the memory that is pinned there for it.
+    host_bytes: int = 0
+    pinned_bytes: int = 0
+    # The time that a step is expected to wait for those copies.
+    host_wait_seconds: float = 0
 
     def __repr__(self) -> str:
         rows = [
@@ -85,6 +90,12 @@ class MemoryReport:
             ),
             f"  About {self.recompute_share:.0%} of the compiled time is recomputing.",
         ]
+        if self.host_bytes:
+            lines.append(
+                f"  A step moves {format_bytes(self.host_bytes)} to the host, where "
+                f"{format_bytes(self.pinned_bytes)} is pinned, and waits about "
+                f"{self.host_wait_seconds:.2f} s for it."
+            )
         lines += [f"  Left as it is: {name}." for name in self.left_alone]
         if self.allocator_settings:
             lines.append(f"  The budget gave the allocator {self.allocator_settings}.")
@@ -131,6 +142,14 @@ def build_report(
         allocator_settings=device.allocator_settings(),
         left_alone=controller.left_alone(),
     )
+    if (offloader := controller.offloader) is not None:
+        report = dataclasses.replace(
+            report,
+            left_alone=(*report.left_alone, *offloader.left_alone),
+            host_bytes=offloader.moved,
+            pinned_bytes=offloader.host.size,
+            host_wait_seconds=offloader.waited_for / device.host_bytes_per_second,
+        )
     if not timeline.idle:
         return report
     peak = max(prediction.peak, timeline.idle)

@@ -66,6 +66,16 @@ class Monitor:
         else:
             self.warn("over", message)
 
+    def say_more_is_offloaded(self, limit: Limit, peak: Reading) -> None:
+        """That step no longer shows what the script needs."""
+        self.warn(
+            "offloading",
+            f"is {format_bytes(limit.reserved)}, but a step took "
+            f"{format_bytes(peak.reserved)} under the lowest plans. {self._about_read()}"
+            f"More will be moved to the host.",
+        )
+        self.needed = self.needed_allocated = 0
+
     def say_a_batch_was_skipped(self, peak: Reading) -> None:
         self.warn(
             "skipped",
@@ -83,7 +93,7 @@ class Monitor:
             "cannot",
             f"cannot be met on {self._device.where}. The lowest that would do is "
             f"{format_bytes(lowest)} ({lowest} bytes). Its parts are {sizes}. "
-            f"{self._about_read()}"
+            f"{self._about_read()}{about_the_host(report)}"
             f"{advice or 'Use a smaller batch, or train fewer parameters.'}",
         )
 
@@ -112,6 +122,16 @@ class Monitor:
         if self._limit is not None and cause not in self.warned:
             self.warned.add(cause)
             warnings.warn(f"{self._limit.setting} {message}", stacklevel=2)
+
+
+def about_the_host(report: MemoryReport) -> str:
+    """Return the sentences on what could not be offloaded, if anything."""
+    found = [
+        f"{name[0].upper()}{name[1:]}. "
+        for name in report.left_alone
+        if "stays" in name
+    ]
+    return "".join(found)
 
 
 def advice_on_fixed_memory(sizes: Any, limit: Limit) -> str:

@@ -10,7 +10,7 @@ import torch
 from ..graph.sizes import format_bytes
 from ..strict import may_fail
 from .limit import Limit
-from .monitor import advice_on_fixed_memory, WORTH_ADVICE
+from .monitor import about_the_host, advice_on_fixed_memory, WORTH_ADVICE
 from .snapshot import take_snapshot
 
 
@@ -67,15 +67,20 @@ def respond(budget: Budget, device: Device, controller: BudgetController | None)
         name = f"saved by {call.graph.name}"
         cost = call.compiled.simulated(call.values, call.graph.use)
         parts[name] = parts.get(name, 0) + cost.saved_bytes
+    if controller is not None and controller.offloader is not None:
+        parts["less what is on the host"] = -controller.offloader.activation_bytes
     parts["other tensors"] = max(allocated - sum(parts.values()), 0)
     parts["reserved but free"] = free = reserved - allocated
-    sizes = "; ".join(f"{name}: {format_bytes(n)}" for name, n in parts.items() if n)
+    sizes = "; ".join(
+        f"{name}: {format_bytes(abs(n))}" for name, n in parts.items() if n
+    )
     note = (
         f"{limit.setting} allows {format_bytes(limit.reserved)} on {device.where}, and "
         f"{format_bytes(reserved)} was in use ({sizes or 'nothing'}). "
         f"{advice_on_fixed_memory(snapshot, limit) or _advice(controller)}"
     )
     if controller is not None:
+        note = f"{note} {about_the_host(controller.report(False))}".rstrip()
         if free > WORTH_ADVICE * limit.reserved and not device.can_release_cache():
             if not device.has_private_pools():
                 note += (
@@ -88,9 +93,9 @@ def respond(budget: Budget, device: Device, controller: BudgetController | None)
 def _advice(controller: BudgetController | None) -> str:
     if controller is None or not controller.graphs:
         return (
-            "Nothing had been compiled for training yet, and only compiled code can be "
-            "made smaller. Wrap the model, or its blocks, in torch.compile. If the "
-            "model was still being loaded, load it sharded or in a narrower dtype."
+            "Nothing had been compiled for training yet. If the model was still being "
+            "loaded, load it sharded or in a narrower dtype. If it has no repeated "
+            "blocks, wrap it in torch.compile."
         )
     if controller.has_faster_plans:
         return (

@@ -146,6 +146,11 @@ def guards_hold(guards: list[sympy.Basic], values: Mapping[sympy.Symbol, int]) -
     )
 
 
+def uses_cuda_graphs() -> bool:
+    """Whether the compile that is running has been asked for them."""
+    return bool(_configs()[-1].triton.cudagraphs)
+
+
 def _configs() -> list[Any]:
     from torch._dynamo import config as dynamo_config
     from torch._inductor import config as inductor_config

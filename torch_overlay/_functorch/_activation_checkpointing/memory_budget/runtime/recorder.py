@@ -61,9 +61,9 @@ class StepRecorder(CallObserver):
         self._readings: list[Reading] = []
         self._before, self._reserved_before = self.snapshot, 0
 
-    def start(self) -> None:
+    def start(self, has_collected: bool = False) -> None:
         self.meter.stop()
-        if self.has_news:
+        if self.has_news and not has_collected:
             # Tracing leaves garbage that holds real tensors.
             gc.collect()
         storages = self.update_snapshot()
@@ -107,9 +107,16 @@ class StepRecorder(CallObserver):
         intervals, readings = self._intervals, self._readings + self.meter.read()
         is_whole = self.meter.is_running and len(readings) == len(intervals)
         before, reserved_before = self._before, self._reserved_before
-        self.start()
+        self.start(has_collected=True)
         step = MeasuredStep(intervals, readings, before, self.snapshot, reserved_before)
         return step if is_whole else None
+
+    def eager_peak(self) -> int:
+        """Return the most that has been in use in this step while eager code ran."""
+        self.mark(Ran.EAGER)
+        self.flush()
+        pairs = zip(self._intervals, self._readings)
+        return max((r.high for each, r in pairs if each.ran is Ran.EAGER), default=0)
 
     def flush(self) -> None:
         """Take the meter's readings, which would pile up over a long accumulation."""

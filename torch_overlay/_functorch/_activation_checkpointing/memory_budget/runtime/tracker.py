@@ -29,6 +29,8 @@ class GraphCall:
     # The number of the graph's other calls that were alive when it began.
     depth: int
     has_backward: bool = False
+    # Returns its autograd node, for as long as that is alive.
+    node: Callable[[], Any] = field(default=lambda: None)
     # Only while a step is measured: weak references to its outputs' memory, and the
     # bytes of the gradients that flowed in.
     outputs: list[Any] = field(default_factory=list)
@@ -98,6 +100,7 @@ class CallTracker:
             nodes = (getattr(x, "grad_fn", None) for x in outputs)
             if (node := next(filter(None, nodes), None)) is not None:
                 node.graph_call, self.alive[call] = call, None
+                call.node = weakref.ref(node)
                 graph.depth += 1
                 weakref.finalize(node, self._end, call).atexit = False
             return outputs

@@ -1,0 +1,116 @@
+"""What the lowest plans have no room for goes to the host."""
+
+import functools
+from unittest import mock
+
+import pytest
+from cuda_utils import blocks, in_new_process, limit_card, MB, needs_values, Training
+
+import torch
+from torch import nn
+from torch._functorch import config
+from torch._functorch._activation_checkpointing.memory_budget.offload import (
+    host,
+    saved_tensors,
+)
+from torch.cuda._sanitizer import CUDASanitizerDispatchMode, CUDASanitizerErrors
+
+
+# The inputs of 40 blocks take 670 MB, and one block's backward pass 200.
+DEEP, DEEP_BUDGET = 40, 700 * MB
+
+
+def heavy():
+    """Its weights and gradients take 800 MB, and so does its optimizer's state."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        layers = (nn.Sequential(nn.Linear(2048, 2048), nn.GELU()) for _ in range(24))
+        return nn.Sequential(*layers), torch.randn(64, 2048)
+
+
+def test_saved_tensors_go_to_the_host():
+    limit_card(DEEP_BUDGET)
+    run = Training(*blocks(DEEP), DEEP_BUDGET).steps(4)
+    report = torch.compiler.memory_report()
+    assert run.warnings == []
+    assert 0 < report.host_bytes <= report.pinned_bytes <= 1.1 * report.host_bytes
+    assert "to the host" in str(report)
+
+
+def test_a_run_that_fits_moves_nothing():
+    Training(*blocks(DEEP), 1500 * MB).steps(3)
+    assert torch.compiler.memory_report().pinned_bytes == 0
+
+
+@pytest.mark.parametrize("size", ["0", " 100 mb"])
+def test_past_the_hosts_limit_comes_a_warning(size):
+    with config.patch(activation_memory_host_budget=size):
+        run = Training(*blocks(DEEP), DEEP_BUDGET).steps(3)
+    (warning,) = run.warnings
+    assert "cannot be met" in warning
+    assert ("TORCH_MEMORY_HOST_BUDGET is 100.00 MB" in warning) == (size != "0")
+    assert torch.compiler.memory_report().pinned_bytes <= 100 * MB * (size != "0")
+
+
+def test_as_much_state_as_must_goes_to_the_host_and_may_be_resumed():
+    limit_card(1300 * MB)
+    run = Training(*heavy(), 1300 * MB).steps(4)
+    assert 300 * MB < torch.compiler.memory_report().host_bytes < 600 * MB
+    state = run.optimizer.state_dict()
+    state["state"] = torch.utils._pytree.tree_map(torch.Tensor.cpu, state["state"])
+    run.optimizer = torch.optim.AdamW(run.model.parameters(), fused=True)
+    run.optimizer.load_state_dict(state)
+    assert run.steps(3).warnings == []
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    torch.compiler.set_memory_budget(None)
+    assert all(each["exp_avg"].is_cuda for each in run.optimizer.state.values())
+
+
+@needs_values
+@pytest.mark.parametrize(
+    "make,budget", [(functools.partial(blocks, DEEP), DEEP_BUDGET), (heavy, 1300 * MB)]
+)
+def test_the_losses_are_those_of_no_budget(make, budget):
+    want = Training(*make(), None).steps().losses
+    assert Training(*make(), budget).steps().losses == pytest.approx(want, rel=1e-2)
+
+
+def races():
+    """The sanitizer cannot see compiled kernels, so eager ones use the tensors."""
+
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved_tensors[0].cos()
+
+    def train():
+        memory = host.Host(torch.device("cuda", 0), 10**9)
+        for _ in range(2):
+            x = torch.ones(1 << 18, device="cuda", requires_grad=True)
+            y = Sine.apply(2 * x)
+            (moved,) = saved_tensors.offload(y.grad_fn, memory, (), {})
+            moved.finish_copy()
+            assert moved.is_needed_from_host
+            moved.fetch()
+            y.sum().backward()
+
+    with CUDASanitizerDispatchMode():
+        train()
+
+        def forget(copy):
+            copy._event = copy._tensors = None
+
+        with (
+            mock.patch.object(host.Copy, "finish", forget),
+            pytest.raises(CUDASanitizerErrors),
+        ):
+            train()
+
+
+def test_the_sanitizer_finds_a_race_only_when_a_wait_is_removed():
+    in_new_process(races)

@@ -1,0 +1,136 @@
+"""Moves what a call has saved to the host, and brings it back for its backward pass.
+
+Hooks are put on a saved tensor only when it is moved, so a call that stays on the device
+runs exactly as it would with no offloading.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, TYPE_CHECKING
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ..heads.ops import is_plain
+from .host import SMALLEST_PIECE
+
+
+if TYPE_CHECKING:
+    from collections.abc import Container
+
+    from .host import Copy, Host
+
+
+class OffloadedStorage:
+    """The memory behind one or more saved tensors, with a copy of it on the host."""
+
+    def __init__(
+        self, storage: torch.UntypedStorage, host: Host, pieces: list[torch.Tensor]
+    ) -> None:
+        self.size, self._host, self._pieces = storage.nbytes(), host, pieces
+        self.original = StorageWeakRef(storage)
+        # None while it is only on the host.
+        self._storage: torch.UntypedStorage | None = None
+        self._copy: Copy = host.stream.copy(self._pairs(storage))
+        weakref.finalize(self, host.give_back, pieces).atexit = False
+
+    @property
+    def is_needed_from_host(self) -> bool:
+        return self._storage is None and self.original.expired()
+
+    def finish_copy(self) -> None:
+        """After the copy to the host, this is what lets the device's memory go."""
+        self._copy.finish()
+
+    def fetch(self) -> None:
+        """Start to bring it back, unless something has kept it on the device."""
+        if self._storage is None:
+            self._storage = torch.UntypedStorage._new_with_weak_ptr(self.original.cdata)
+        if self._storage is None:
+            where = self._host.where
+            whole = torch.empty(self.size, dtype=torch.uint8, device=where)
+            self._storage = whole.untyped_storage()
+            pairs = [(b, a) for a, b in self._pairs(self._storage)]
+            self._copy = self._host.stream.copy(pairs)
+
+    def on_device(self) -> torch.UntypedStorage:
+        self.fetch()
+        self.finish_copy()
+        return self._storage  # type: ignore[return-value]
+
+    def _pairs(self, storage: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Pair each piece of the host's with its bytes on the device."""
+        whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        pairs, start = [], 0
+        for piece in self._pieces:
+            part = whole[start : start + len(piece)]
+            pairs.append((piece[: len(part)], part))
+            start += len(piece)
+        return pairs
+
+
+class _Packed:
+    """Takes the place of one saved tensor."""
+
+    def __init__(self, x: torch.Tensor, storage: OffloadedStorage) -> None:
+        self._storage, self._layout = storage, (x.storage_offset(), x.shape, x.stride())
+        # It goes on counting the edits of x, but holds none of its memory.
+        self._twin, self._version = x.detach(), x._version
+        self._twin.data = x.new_empty(0)
+
+    def unpack(self) -> torch.Tensor:
+        if self._twin._version != self._version:
+            raise RuntimeError(
+                "One of the variables needed for gradient computation has been modified "
+                f"by an inplace operation: a tensor of shape {list(self._layout[1])}."
+            )
+        return self._twin.new_empty(0).set_(self._storage.on_device(), *self._layout)
+
+
+def saved_by(node: Any) -> dict[int, torch.Tensor]:
+    """Return by place the tensors of an autograd node that can be moved."""
+    slots = node._raw_saved_tensors
+    # Reading a tensor that a checkpoint has packed would compute it again.
+    if any(slot.unpack_hook is not None for slot in slots):
+        return {}
+    try:
+        tensors = node.saved_tensors
+    except RuntimeError:
+        # One has been edited, which the backward pass will report.
+        return {}
+    return {
+        k: x
+        for k, x in enumerate(tensors)
+        if is_plain(x) and not (x.is_conj() or x.is_neg() or x.is_quantized)
+        if x.untyped_storage().nbytes() >= SMALLEST_PIECE
+    }
+
+
+def offload(
+    node: Any,
+    host: Host,
+    staying: Container[int],
+    known: weakref.WeakValueDictionary[object, OffloadedStorage],
+) -> list[OffloadedStorage]:
+    """Start to move what node has saved, but for the storages at the staying addresses.
+
+    known has the storages that other nodes have had copied, and gains the new ones.
+    """
+    moved: dict[OffloadedStorage, None] = {}
+    for k, x in saved_by(node).items():
+        storage = x.untyped_storage()
+        if x.device != host.where or storage._cdata in staying:
+            continue
+        key = StorageWeakRef(storage), x._version
+        if (copy := known.get(key)) is None:
+            if (pieces := host.take_pieces(storage.nbytes())) is None:
+                continue
+            copy = known[key] = OffloadedStorage(storage, host, pieces)
+        # Autograd keeps the first hook too, which must not keep the storage alive.
+        packed = [_Packed(x, copy)]
+        node._raw_saved_tensors[k].register_hooks(
+            lambda _, p=packed: p.pop(), _Packed.unpack
+        )
+        moved[copy] = None
+    return [*moved]
