@@ -17,6 +17,7 @@ usage: python3 tools/run.py TASK [ARGUMENTS]
   bench-runs      train unedited scripts under TORCH_MEMORY_BUDGET and a hard limit
   bench-libraries the same for TRL, diffusers and others, with no torch.compile
   bench-cuda      the same for real architectures on a CUDA card
+  bench-peers     compare with checkpoints and Liger there
   bench-start     measure how much longer a budget takes to start there
   bench-split     compare splitting by rows with an expert's chunked loss
   bench-finetune  compare the loss curves of distilgpt2 with and without a budget
@@ -46,6 +47,7 @@ MODULES = {
     "bench-runs": "benchmarks.runs",
     "bench-libraries": "benchmarks.libraries",
     "bench-cuda": "benchmarks.cuda",
+    "bench-peers": "benchmarks.peers",
     "bench-start": "benchmarks.start",
     "bench-split": "benchmarks.split",
     "bench-finetune": "benchmarks.finetune",
@@ -53,7 +55,7 @@ MODULES = {
     "bench-fusion": "benchmarks.fusion_ban",
     "bench-partition": "benchmarks.partition_time",
 }
-CUDA_MODULES = ("demo_cuda", "benchmarks.cuda", "benchmarks.start")
+CUDA_MODULES = ("demo_cuda", "benchmarks.cuda", "benchmarks.peers", "benchmarks.start")
 
 
 class Environment:

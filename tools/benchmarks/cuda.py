@@ -14,8 +14,10 @@ from .cuda_training import launch, Outcome, where
 
 _BF16 = "bfloat16"
 JOBS = {
-    "llama8b": Job("llama8b", 22, 1, 8192, lora=True, compile="blocks+head"),
-    "llama8b-long": Job("llama8b", 24, 1, 13312, lora=True, compile="blocks+head"),
+    "llama8b": Job("llama8b", 22, 1, 8192, lora=True, compile="none"),
+    "llama8b-long": Job("llama8b", 24, 1, 18432, lora=True, compile="none"),
+    "llama8b-offload": Job("llama8b", 24, 1, 65536, lora=True, compile="none"),
+    "llama1b-offload": Job("llama1b", 7, 2, compile="none"),
     "llama1b-fsdp": Job("llama1b", 9, 2, compile="blocks", wrap="fsdp"),
     "qwen": Job("qwen0.5b", 5.2, layers=8),
     "vit": Job("vit", 4, 128, autocast=_BF16, compile="blocks"),

@@ -35,6 +35,9 @@ class Job:
     accumulate: int = 1
     varies: bool = False
     steps: int = 6
+    # The peers: a checkpoint around each block, and Liger's kernels.
+    checkpoints: bool = False
+    liger: bool = False
 
 
 class Model(NamedTuple):
@@ -136,6 +139,12 @@ def _hugging_face(job: Job) -> Model:
         dtype = torch.float32 if job.autocast else torch.bfloat16
         module = hf.AutoModelForCausalLM.from_config(_config(job), dtype=dtype)
         blocks = module.model.layers
+    if job.liger:
+        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+        _apply_liger_kernel_to_instance(module)
+    if job.checkpoints:
+        module.gradient_checkpointing_enable()
     if job.compile == "blocks+head":
         module.model.forward = torch.compiler.disable(module.model.forward)
         module.forward = torch.compile(module.forward)

@@ -10,6 +10,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 import traceback
 import warnings
 from typing import Any
@@ -39,6 +40,8 @@ class Outcome:
     cache_misses: int = 0
     # Of the last step. Only the null GPU counts them.
     matmul_flops: float = 0
+    # Of the last step. It means nothing on the null GPU.
+    seconds: float = 0
     # From the report.
     report: str = ""
     predicted_peak: int = 0
@@ -107,7 +110,7 @@ def train(job: Job, outcome: Outcome) -> None:
     dtype = getattr(torch, job.autocast or "bfloat16")
     for step in range(job.steps):
         torch.cuda.reset_peak_memory_stats()
-        before = _matmul_flops()
+        before, start = _matmul_flops(), time.perf_counter()
         share = _SHARES[step % len(_SHARES)] if job.varies else 1
         for _ in range(job.accumulate):
             with torch.autocast("cuda", dtype, enabled=bool(job.autocast)):
@@ -117,6 +120,7 @@ def train(job: Job, outcome: Outcome) -> None:
         scaler.update()
         optimizer.zero_grad()
         outcome.losses.append(loss.item())
+        outcome.seconds = time.perf_counter() - start
         outcome.last_peak = torch.cuda.max_memory_allocated()
         outcome.reserved = max(outcome.reserved, torch.cuda.max_memory_reserved())
         outcome.matmul_flops = _matmul_flops() - before

@@ -15,9 +15,12 @@ from .cuda_training import launch, where
 
 
 _ROOMY = 1000
+# With no budget, no more tokens than this fit the card.
+_LONGEST = 8192
 # Each with the highest ratio that it may take.
 RUNS = {
     "llama8b": (JOBS["llama8b"], 1.5),
+    "llama8b-long": (JOBS["llama8b-long"], 1.5),
     "vit": (JOBS["vit"], 1.5),
     "qwen": (JOBS["qwen"], 2),
     "vit-roomy": (dataclasses.replace(JOBS["vit"], batch=32, limit=40), 1.15),
@@ -38,7 +41,11 @@ def main() -> int:
     for name in names:
         job, target = RUNS[name]
         with tempfile.TemporaryDirectory() as cache:
-            stock = launch(dataclasses.replace(job, limit=_ROOMY), False, cache)
+            # With no budget, the script compiles what the budget would.
+            how = "blocks+head" if job.compile == "none" else job.compile
+            by_hand = dataclasses.replace(job, limit=_ROOMY, compile=how)
+            by_hand.length = min(job.length, _LONGEST)
+            stock = launch(by_hand, False, cache)
         with tempfile.TemporaryDirectory() as cache:
             cold, warm = (launch(job, True, cache) for _ in range(2))
         if error := stock.error or cold.error or warm.error:

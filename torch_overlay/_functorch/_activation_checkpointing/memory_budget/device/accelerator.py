@@ -41,7 +41,7 @@ class Accelerator(Device):
 
     def __init__(self, where: torch.device) -> None:
         super().__init__(where)
-        self._limit = sys.maxsize
+        self._limit, self._has_statistics = sys.maxsize, False
         self._segments: ExpandableSegments | None = None
 
     def flops_per_second(self, dtype: torch.dtype) -> float:
@@ -69,7 +69,8 @@ class Accelerator(Device):
         return most - peaks.in_use(self.where).reserved
 
     def in_use(self) -> Reading | None:
-        if not peaks.has_statistics(self.where):
+        self._has_statistics = self._has_statistics or peaks.has_statistics(self.where)
+        if not self._has_statistics:
             return None
         allocated, reserved = peaks.in_use(self.where)
         return Reading(allocated, allocated, reserved)

@@ -69,8 +69,9 @@ def _compile(backend: Backend, module: fx.GraphModule, inputs: list[Any]) -> Any
     tensors, request = tensors_in(list(inputs)), peak_budget_request()
     if request is not None and _has_traced_backward(module):
         warnings.warn(messages.traced_backward(request.setting), stacklevel=2)
-    is_trained = any(x.requires_grad for x in tensors)
-    if compile_id is None or not (is_trained or (follow and tensors)):
+    # A graph that only prepares data says nothing of the device that is trained on.
+    is_model = follow and any(isinstance(x, torch.nn.Parameter) for x in tensors)
+    if compile_id is None or not (is_model or any(x.requires_grad for x in tensors)):
         return backend(module, inputs)
 
     # torch.compile has wrapped it, unless it is Inductor.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 from typing import Any, TYPE_CHECKING
 
 from torch.nn.modules import module as modules
@@ -24,7 +25,7 @@ _compiler: AutoCompiler | None = None
 @contextlib.contextmanager
 def compiled_by(compiler: AutoCompiler) -> Iterator[None]:
     """Have compiler decide on every call of a module, and on every checkpoint."""
-    from torch.utils import checkpoint
+    checkpoint: Any = importlib.import_module("torch.utils.checkpoint")
 
     def wrap_forward(module: nn.Module, forward: Any) -> Any:
         return compiler.wrap_forward(module, forward) if _is_on() else forward

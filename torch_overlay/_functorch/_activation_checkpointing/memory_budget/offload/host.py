@@ -64,11 +64,11 @@ class Host:
         self.where, self.limit, self.stream = where, limit, CopyStream(where)
         # The bytes that have been pinned, and whether more have been refused.
         self.size, self.is_full = 0, False
-        # Pieces by size. Only the one stream touches them, so they can be reused at once.
+        # By size. Only the one stream touches them, so they can be reused at once.
         self._free: dict[int, list[torch.Tensor]] = defaultdict(list)
 
     def take_pieces(self, size: int) -> list[torch.Tensor] | None:
-        """Return bytes for a copy of that size, or None if the limit does not allow it."""
+        """Return bytes for a copy of that size, or None if the limit forbids it."""
         pieces: list[torch.Tensor] = []
         for each in _piece_sizes(size):
             if self._free[each]:

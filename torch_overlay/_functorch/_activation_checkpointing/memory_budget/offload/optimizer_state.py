@@ -106,6 +106,11 @@ class OptimizerStates:
             if slot is not None:
                 state[name] = slot.copy_(x, non_blocking=True)
 
+    def keep(self, state: dict[str, Any]) -> None:
+        """Leave it on the device, and let go of the memory that it had on the host."""
+        for x in _tensors(state).values():
+            self._slots.pop(x, None)
+
     def wait(self) -> None:
         """Wait for the copies, since the script may read the state next."""
         if self._host.where.type != "cpu":

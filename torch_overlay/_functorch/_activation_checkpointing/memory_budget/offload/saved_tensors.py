@@ -1,6 +1,6 @@
 """Moves what a call has saved to the host, and brings it back for its backward pass.
 
-Hooks are put on a saved tensor only when it is moved, so a call that stays on the device
+A saved tensor gets hooks only when it is moved, so a call that stays on the device
 runs exactly as it would with no offloading.
 """
 
@@ -82,8 +82,9 @@ class _Packed:
     def unpack(self) -> torch.Tensor:
         if self._twin._version != self._version:
             raise RuntimeError(
-                "One of the variables needed for gradient computation has been modified "
-                f"by an inplace operation: a tensor of shape {list(self._layout[1])}."
+                "One of the variables needed for gradient computation has been "
+                f"modified by an inplace operation: a tensor of shape "
+                f"{list(self._layout[1])}."
             )
         return self._twin.new_empty(0).set_(self._storage.on_device(), *self._layout)
 

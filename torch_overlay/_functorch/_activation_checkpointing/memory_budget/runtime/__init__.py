@@ -22,7 +22,8 @@ timeline.py       turns measurements into figures that hold under any plan
 sharing.py        gives graphs faster plans, and has them compiled and checked
 offloading.py     moves to the host what the lowest plans have no room for
 memory_report.py  what torch.compiler.memory_report returns
-monitor.py        judges each step against the limit, and words the warnings
+monitor.py        keeps the highest figures, and words the warnings
+judge.py          picks the remedy for a step that is over the limit
 controller.py     decides when to measure and when to plan
 out_of_memory.py  adds a note to the error
 """

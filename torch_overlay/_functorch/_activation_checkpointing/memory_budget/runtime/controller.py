@@ -10,17 +10,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import math
 from typing import Any, TYPE_CHECKING
 
 import torch
 
-from ..device.base import Meter, Reading
+from ..device.base import Meter
 from ..graph.sizes import format_bytes
 from ..heads import borrowed
-from ..plan.select import lowest_for_calls
 from ..strict import may_fail
 from .first_request import FirstRequest, fixed_bytes
+from .judge import DRIFT, StepJudge
 from .limit import Limit
 from .memory_report import build_report, largest_eager_allocations
 from .monitor import Monitor, NOTHING_IS_COMPILED
@@ -50,8 +49,6 @@ log = logging.getLogger(__name__)
 
 # After so many rounds of compiling, graphs make do with the plans that they have.
 _MAX_ROUNDS = 5
-# A meter that is off by more than this share of the peak is given one more step.
-_DRIFT = 0.01
 # After so many steps in a row that could not be measured, the user is told.
 _MOST_UNMEASURED = 8
 # Eager code's allocations are traced if they are this share of the peak.
@@ -73,15 +70,17 @@ class BudgetController(CallObserver):
         self.recorder.start()
         self.limit = budget and Limit(budget, device, self.recorder.snapshot.total)
         self.monitor = Monitor(self.limit, device)
-        self.sharing, self._steps = BudgetSharing(self.timeline), StepCounter()
+        self.sharing, self.steps = BudgetSharing(self.timeline), StepCounter()
+        self._judge = StepJudge(self)
         self.offloader: Offloader | None = None
         if self.limit is not None and device.host_bytes_per_second:
             self.offloader = Offloader(device, tracker, host_limit, self._offload_above)
             self.offloader.may_move = self._may_offload
+            self.offloader.is_measuring = lambda: self.is_measuring
             self.offloader.eager_peak = self.recorder.eager_peak
         # The graphs that have been called, and how the first request of each was made.
         self.graphs: dict[CompiledGraph, None] = {}
-        self._first_requests: dict[CompiledGraph, FirstRequest] = {}
+        self.first_requests: dict[CompiledGraph, FirstRequest] = {}
 
         self.is_measuring = True
         # Whether something has changed that the faster plans do not allow for.
@@ -89,8 +88,7 @@ class BudgetController(CallObserver):
         # Whether the base plans leave too little room to try any others.
         self._only_just_fits = False
         # Bytes that plans must leave unused, because earlier ones were too high.
-        self._penalty = 0
-        self._last_excess = math.inf
+        self.penalty = 0
         self._rounds = self._unmeasured = 0
         self._has_drifted = self._has_private_pools = False
         self._eager_allocations: list[tuple[str, int]] | None = None
@@ -115,12 +113,12 @@ class BudgetController(CallObserver):
         if graph.is_shared:
             graph.choose_plan = self.choose_plan
         # It may be an evaluation pass, which must fit too.
-        self._safely(self._measure_again)
+        self._safely(self.measure_again)
         if self.limit is None:
             return None
         away = self.offloader.activation_bytes if self.offloader else 0
         first = FirstRequest.of(module, inputs, self.recorder, away)
-        self._first_requests[graph] = first
+        self.first_requests[graph] = first
         return first.at(self.limit.reserved, self.limit.setting)
 
     def choose_plan(self, graph: CompiledGraph) -> CompiledPlan:
@@ -144,7 +142,7 @@ class BudgetController(CallObserver):
     def run_forward(
         self, call: GraphCall, forward: Callable[..., Any], *args: Any
     ) -> Any:
-        self._steps.calls.append(call)
+        self.steps.calls.append(call)
         return forward(*args)
 
     def before_backward(self, call: GraphCall, gradients: Any) -> None:
@@ -168,7 +166,7 @@ class BudgetController(CallObserver):
 
     def after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         if is_in_backward():
-            self._steps.optimizes_in_backward = True
+            self.steps.optimizes_in_backward = True
         else:
             self._safely(self._after_optimizer, optimizer)
 
@@ -182,13 +180,13 @@ class BudgetController(CallObserver):
         if self.has_faster_plans:
             for graph in self.graphs:
                 graph.give_up_stock_plan()
-            self._retreat(excess)
+            self.retreat(excess)
         elif self.offloader is not None:
             self.offloader.reserve += excess
 
-    def _retreat(self, excess: int) -> None:
+    def retreat(self, excess: int) -> None:
         """Go back to the base plans, and have the next ones take excess bytes less."""
-        self._penalty += excess
+        self.penalty += excess
         self._be_cautious()
 
     def report(self, with_assignments: bool = True) -> MemoryReport:
@@ -197,7 +195,7 @@ class BudgetController(CallObserver):
 
     def finish(self) -> None:
         """Judge the last step, since a run may end before its plans are final."""
-        self._safely(self._finish)
+        self._safely(self._judge.judge_last_step)
         self.close()
         self._say_if_idle()
 
@@ -212,27 +210,6 @@ class BudgetController(CallObserver):
         """CUDA graphs need their tensors to stay where they are."""
         is_lowest = self._is_cautious or not self._assignments()
         return is_lowest and not any(graph.has_cuda_graphs for graph in self.graphs)
-
-    def _offload_more(self, limit: Limit, peak: Reading) -> bool:
-        """After a step that was over, keep more room free if that may yet help."""
-        offloader, excess = self.offloader, peak.reserved - limit.reserved
-        if offloader is None or not offloader.host.limit or offloader.host.is_full:
-            return False
-        # It has not helped if the step was about as high as the last.
-        is_lower = excess < self._last_excess - _DRIFT * limit.reserved
-        held = max(sum(call.held_bytes for call in self._steps.calls), offloader.moved)
-        if (
-            not is_lower
-            or not 0 < excess < held + self.recorder.snapshot.optimizer_state
-        ):
-            return False
-        self._last_excess = excess
-        offloader.reserve += (
-            excess + max(offloader.unused, 0) + int(_DRIFT * limit.reserved)
-        )
-        self.monitor.say_more_is_offloaded(limit, peak)
-        self._measure_again()
-        return True
 
     def _say_if_idle(self) -> None:
         # A block that could not be compiled has had its own warning.
@@ -260,25 +237,25 @@ class BudgetController(CallObserver):
         """Such a call is measured as eager code is."""
         if (size := graph.varying_bytes(graph.values)) > self._largest.get(graph, 0):
             self._largest[graph] = size
-            self._measure_again()
+            self.measure_again()
         if not self.tracker.alive:
             self.recorder.flush()
 
     def _begin_batch(self) -> None:
-        if self._steps.ends_before_a_batch(self.recorder.snapshot.has_optimizer):
+        if self.steps.ends_before_a_batch(self.recorder.snapshot.has_optimizer):
             self._end_step()
         if self.recorder.meter.is_running:
             self.recorder.flush()
-        elif self.is_measuring and not self._steps.batches:
+        elif self.is_measuring and not self.steps.batches:
             # The script has moved to another thread, or its own profiler has ended.
             self.recorder.start()
-        self._steps.batches += 1
+        self.steps.batches += 1
 
     def _after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        if optimizer not in self._steps.optimizers:
+        if optimizer not in self.steps.optimizers:
             self.recorder.has_news = True
             self._be_cautious()
-        if self._steps.ends_with(optimizer):
+        if self.steps.ends_with(optimizer):
             self._end_step()
 
     @contextlib.contextmanager
@@ -286,7 +263,7 @@ class BudgetController(CallObserver):
         if is_in_backward():
             yield
             return
-        self._safely(self._measure_again)
+        self._safely(self.measure_again)
         self.is_warming_up = True
         self.recorder.mark(Ran.EAGER)
         try:
@@ -300,16 +277,16 @@ class BudgetController(CallObserver):
 
     def _be_cautious(self) -> None:
         self._is_cautious = True
-        self._measure_again()
+        self.measure_again()
 
-    def _measure_again(self) -> None:
+    def measure_again(self) -> None:
         if not self.is_measuring:
             self.is_measuring = True
             if not is_in_backward():
                 self.recorder.start()
 
     def _end_step(self) -> None:
-        self._steps.count += 1
+        self.steps.count += 1
         if self.offloader is not None:
             self.offloader.end_step()
         is_warm_up = self.is_warming_up and self.device.is_accelerator
@@ -332,7 +309,7 @@ class BudgetController(CallObserver):
                         "a step in several threads cannot be measured on the CPU"
                     )
         finally:
-            self._steps.begin_next()
+            self.steps.begin_next()
             self.monitor.read = None
             self.is_warming_up = False
 
@@ -341,41 +318,41 @@ class BudgetController(CallObserver):
         if trace := meter.read_trace():
             self._eager_allocations = largest_eager_allocations(trace)
         if is_warm_up:
-            self._judge_warm_up(meter.glance().high)
+            self._judge.judge_warm_up(meter.glance().high)
             self.device.release_cache()
             meter.glance()
         else:
-            self._judge(meter.glance())
+            self._judge.judge(meter.glance())
         if self._only_just_fits:
             # Each step then starts as the one did that was seen to fit.
             self.device.release_cache()
 
     def _end_measured_step(self, step: MeasuredStep, is_warm_up: bool) -> None:
         has_state = step.before.optimizer_state == step.after.optimizer_state
-        is_typical = self._steps.count > 1 and has_state
+        is_typical = self.steps.count > 1 and has_state
         if is_warm_up:
             if is_typical and not torch.backends.cudnn.benchmark:
                 self.timeline.add_step(step.intervals, step.readings, step.after, True)
-            self._judge_warm_up(step.peak.high)
+            self._judge.judge_warm_up(step.peak.high)
             return
-        drifts = step.drift > _DRIFT * step.peak.high and not self._has_drifted
-        self._has_drifted = drifts and self._steps.count > 1
+        drifts = step.drift > DRIFT * step.peak.high and not self._has_drifted
+        self._has_drifted = drifts and self.steps.count > 1
         if is_typical and not drifts:
             self._learn_from(step)
         elif not drifts:
-            self.monitor.record(step.peak, self._steps.shows_need)
+            self.monitor.record(step.peak, self.steps.shows_need)
 
     def _learn_from(self, step: MeasuredStep) -> None:
         self.timeline.add_step(step.intervals, step.readings, step.after)
         if (
             self.limit is not None
-            and self._steps.calls
-            and not self._steps.ran_faster_plans
+            and self.steps.calls
+            and not self.steps.ran_faster_plans
         ):
             # Free blocks that were reserved all along may yet be of use.
             used = max(self.monitor.measured, step.peak.high, step.reserved_before)
             self.limit.overhead = max(self.limit.overhead, step.peak.reserved - used)
-        self._judge(step.peak)
+        self._judge.judge(step.peak)
         self._say_if_idle()
         if self.limit is not None:
             self.limit.update()
@@ -402,7 +379,7 @@ class BudgetController(CallObserver):
         snapshot, before = self.recorder.snapshot, self._assignments()
         margin = limit.margin(snapshot)
         base_peak = self.sharing.predict(snapshot, with_assignments=False).peak
-        too_high = base_peak > limit.allocated - self._penalty
+        too_high = base_peak > limit.allocated - self.penalty
         too_high |= bool(self.offloader and self.offloader.moved)
         if too_high and any(graph.has_stock_plan for graph in self.timeline.latest):
             for graph in self.graphs:
@@ -419,7 +396,7 @@ class BudgetController(CallObserver):
             return False
         may_compile = self._rounds < _MAX_ROUNDS and _may_recompile()
         self.sharing.assign(
-            snapshot, limit.allocated, self._penalty + margin, may_compile
+            snapshot, limit.allocated, self.penalty + margin, may_compile
         )
         self.sharing.set_reach(snapshot, limit.allocated - margin)
         new = [
@@ -448,78 +425,6 @@ class BudgetController(CallObserver):
     def _drop_assignments(self) -> None:
         for graph in self.graphs:
             graph.assignment = None
-
-    def _judge_warm_up(self, allocated: int) -> None:
-        """Inductor's trials stay within the limit, but cuDNN's take what is free."""
-        is_over = self.limit is not None and allocated > self.limit.reserved
-        if is_over and not torch.backends.cudnn.benchmark:
-            peak = Reading(0, allocated, allocated)
-            # The first step lacks the optimizer's state, so the next says more.
-            if self._steps.count > 1:
-                self._judge(peak)
-            else:
-                self.monitor.record(peak, self._steps.shows_need)
-
-    def _judge(self, peak: Reading) -> None:
-        monitor, limit, shows_need = self.monitor, self.limit, self._steps.shows_need
-        monitor.record(peak, shows_need)
-        if limit is None or "cannot" in monitor.warned:
-            return
-        if shows_need:
-            if monitor.needs_more and (
-                peak.reserved > limit.hard or not monitor.warned
-            ):
-                self._explain_need(limit, peak)
-        elif self._steps.has_skipped and peak.reserved > limit.hard:
-            monitor.say_a_batch_was_skipped(peak)
-        elif peak.reserved > limit.reserved and self._steps.ran_faster_plans:
-            monitor.say_plans_were_too_high(limit, peak)
-            # Fragmentation does not fall in step with a plan's peak.
-            excess = peak.reserved - limit.reserved
-            self._retreat(max(excess, limit.margin(self.recorder.snapshot)))
-
-    def _explain_need(self, limit: Limit, peak: Reading) -> None:
-        """The base plans are over the budget. Say whether any others will do."""
-        snapshot = self.recorder.snapshot
-        has_stock = any(graph.has_stock_plan for graph in self.timeline.latest)
-        lowest = self.sharing.lowest_peak(snapshot)
-        may_fall = self.is_measuring and lowest < self.monitor.needed_allocated * (
-            1 - _DRIFT
-        )
-        if has_stock or (may_fall and 0 < lowest <= limit.allocated):
-            if "over" not in self.monitor.warned:
-                self.monitor.say_plans_were_too_high(
-                    limit, peak._replace(reserved=self.monitor.needed)
-                )
-                self._retreat(max(self.monitor.needed - limit.reserved, 0) * has_stock)
-                return
-        if not self._offload_more(limit, peak):
-            self.monitor.say_it_cannot_be_met(self.report(False), self._lowest_budget())
-
-    def _lowest_budget(self) -> int:
-        """Return a budget that works, though a higher one gives higher first plans."""
-        budget = needed = self.monitor.needed
-        while True:
-            plans = {
-                graph: lowest_for_calls(
-                    graph.table, graph.sizes(graph.traced_values), first.goal_at(budget)
-                )
-                for graph, first in self._first_requests.items()
-                if graph in self.timeline.graphs and graph.table and graph.is_shared
-            }
-            peak = needed + self.sharing.rise_with(self.recorder.snapshot, plans)
-            if peak <= budget:
-                return budget
-            budget = peak
-
-    def _finish(self) -> None:
-        if self.recorder.meter.is_running and (step := self.recorder.end_step()):
-            if self.is_warming_up and self.device.is_accelerator:
-                self._judge_warm_up(step.peak.high)
-            elif step.drift <= _DRIFT * step.peak.high:
-                self.monitor.record(step.peak, self._steps.shows_need)
-        if self.monitor.needs_more and not (self.monitor.warned or self._penalty):
-            self.monitor.say_it_cannot_be_met(self.report(False), self._lowest_budget())
 
     def _safely(self, action: Callable[..., object], *args: Any) -> None:
         with may_fail(self.monitor.on_failure(self._drop_assignments)):

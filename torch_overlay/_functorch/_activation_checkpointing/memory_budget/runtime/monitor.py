@@ -1,4 +1,4 @@
-"""Judges each step against the limit, and tells the user what would help."""
+"""Keeps the highest figures of a run, and words the warnings about them."""
 
 from __future__ import annotations
 
@@ -71,8 +71,8 @@ class Monitor:
         self.warn(
             "offloading",
             f"is {format_bytes(limit.reserved)}, but a step took "
-            f"{format_bytes(peak.reserved)} under the lowest plans. {self._about_read()}"
-            f"More will be moved to the host.",
+            f"{format_bytes(peak.reserved)} under the lowest plans. "
+            f"{self._about_read()}More will be moved to the host.",
         )
         self.needed = self.needed_allocated = 0
 

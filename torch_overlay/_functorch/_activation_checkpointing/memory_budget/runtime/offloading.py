@@ -1,6 +1,6 @@
 """Decides what goes to the host: only what nothing else can make fit.
 
-No plan is made for it. Before each pass of a call, the memory in use and the peak of the
+It needs no plan. Before each pass of a call, the memory in use and the peak of the
 call's plan tell whether it fits. If it does not, the saved tensors that are needed last
 are moved. An optimizer's state stays on the device as far as the step's peak allows.
 """
@@ -57,17 +57,19 @@ class Offloader(CallObserver):
         self._states = OptimizerStates(self.host)
         # Whether calls have their lowest plans, so that moving is all that is left.
         self.may_move: Callable[[], bool] = lambda: True
+        # Whether the run is being measured, as it is whenever something has changed.
+        self.is_measuring: Callable[[], bool] = lambda: True
         # The peak of this step's eager code, as far as it has been measured.
         self.eager_peak: Callable[[], int] = int
         # The bytes to keep free, for what measured steps took beyond their plans.
         self.reserve = 0
         # The optimizers whose state had to stay, each with the reason.
         self._whole: dict[str, str] = {}
-        # Of the last whole step: the bytes that were moved, and those that were waited for.
+        # Of the last whole step: the bytes that were moved, and those waited for.
         self.moved = self.waited_for = 0
         # The room that was left at that step's highest pass, going by the plans.
         self.unused = 0
-        # Whether a compile has run since the last collection. Its garbage holds tensors.
+        # Whether a compile has left garbage, which holds tensors.
         self.has_garbage = False
         # Whether any step has moved saved tensors.
         self.has_moved_activations = False
@@ -81,6 +83,7 @@ class Offloader(CallObserver):
         self._storages = weakref.WeakValueDictionary()
         self._leaving: list[OffloadedStorage] = []
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
         # The parameters whose state has been loaded, and has had no step since.
         self._unplaced = WeakIdKeyDictionary()
 
@@ -104,6 +107,11 @@ class Offloader(CallObserver):
         storages = [*self._storages.values()]
         return sum(each.size for each in storages if each.is_needed_from_host)
 
+    @property
+    def _is_idle(self) -> bool:
+        """A run that has been seen to fit pays nothing for each call."""
+        return not (self.host.size or self.reserve or self.is_measuring())
+
     def end_step(self) -> None:
         self.moved, self.waited_for = self._moved, self._waited_for
         self.unused = self._room() - self._peak
@@ -112,12 +120,14 @@ class Offloader(CallObserver):
     def run_forward(
         self, call: GraphCall, forward: Callable[..., Any], *args: Any
     ) -> Any:
+        if self._is_idle:
+            return forward(*args)
         self._parameters[call] = [x for x in args if isinstance(x, torch.nn.Parameter)]
         cost = call.compiled.cost(call.values, call.graph.use)
         # What must go before this pass has to be waited for.
         self._make_room(cost.forward, args)
         self._finish_leaving()
-        # What must go before its backward pass, or before the next call, overlaps with it.
+        # What must go before its backward pass or the next call overlaps with it.
         self._make_room(cost.peak + call.held_bytes * bool(self._storages), args)
         leaving = sum(each.size for each in self._leaving)
         self._peak = max(self._peak, self._level() - leaving + cost.peak)
@@ -127,6 +137,8 @@ class Offloader(CallObserver):
             self._finish_leaving()
 
     def before_backward(self, call: GraphCall, gradients: Any) -> None:
+        if self._is_idle:
+            return
         if self._storages:
             self._collect_garbage()
         for storage in self._stored_for(call):
@@ -149,6 +161,9 @@ class Offloader(CallObserver):
         self, optimizer: Any, step: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         """Run an optimizer's step method, a part at a time if that is needed."""
+        if self._is_idle and optimizer in self._seen:
+            return step(*args, **kwargs)
+        self._seen.add(optimizer)
         parameters = [
             x
             for x in optimizer_state.parameters_of(optimizer)
@@ -186,7 +201,7 @@ class Offloader(CallObserver):
     ) -> None:
         """load_state_dict has just put one parameter's state on the device.
 
-        If the device is filling up, it goes to the host until a step has shown the peak.
+        If the device is filling up, it waits on the host for a step to show the peak.
         """
         trained = sum(x.nbytes for x in optimizer_state.parameters_of(optimizer))
         is_tight = self._level() + trained > _LOADED_SHARE * self._room()
@@ -241,7 +256,9 @@ class Offloader(CallObserver):
                     else:
                         stays = not is_away[x] and not (spare < 0 and self.reserve)
                         spare += size * (not stays and not is_away[x])
-                    if not stays:
+                    if stays:
+                        states.keep(state.get(x, {}))
+                    else:
                         states.offload(state.get(x, {}))
                         away += size
                         largest = max(largest, away)
