@@ -74,7 +74,7 @@ class Offloader(CallObserver):
         # Whether any step has moved saved tensors.
         self.has_moved_activations = False
 
-        self._peak = self._moved = self._waited_for = 0
+        self._peak = self._highest_pass = self._moved = self._waited_for = 0
         self._parameters: weakref.WeakKeyDictionary[GraphCall, list[Any]]
         self._parameters = weakref.WeakKeyDictionary()
         self._offloaded: weakref.WeakKeyDictionary[GraphCall, list[Any]]
@@ -115,7 +115,7 @@ class Offloader(CallObserver):
     def end_step(self) -> None:
         self.moved, self.waited_for = self._moved, self._waited_for
         self.unused = self._room() - self._peak
-        self._peak = self._moved = self._waited_for = 0
+        self._peak = self._highest_pass = self._moved = self._waited_for = 0
 
     def run_forward(
         self, call: GraphCall, forward: Callable[..., Any], *args: Any
@@ -128,7 +128,11 @@ class Offloader(CallObserver):
         self._make_room(cost.forward, args)
         self._finish_leaving()
         # What must go before its backward pass or the next call overlaps with it.
-        self._make_room(cost.peak + call.held_bytes * bool(self._storages), args)
+        self._highest_pass = max(self._highest_pass, cost.peak)
+        # The eager code between two graphs, such as a last norm, is not known. Once
+        # tensors are moving, it is left as much room as any pass takes.
+        needed = self._highest_pass + call.held_bytes if self._storages else cost.peak
+        self._make_room(needed, args)
         leaving = sum(each.size for each in self._leaving)
         self._peak = max(self._peak, self._level() - leaving + cost.peak)
         try:
@@ -153,6 +157,8 @@ class Offloader(CallObserver):
         ]
         coming = self._stored_for(earlier[-1]) if earlier else []
         size = sum(each.size for each in coming if each.is_needed_from_host)
+        if earlier and earlier[-1].graph is not call.graph:
+            peak = max(peak, self._level() + self._highest_pass)
         if peak + size <= self._room():
             for storage in coming:
                 storage.fetch()
