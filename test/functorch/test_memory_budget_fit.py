@@ -21,7 +21,7 @@ from torch.testing._internal.common_utils import (
 )
 
 
-LOG = "torch._functorch._activation_checkpointing.memory_budget.saved_budget"
+LOG = "torch._functorch._activation_checkpointing.memory_budget.stock.saved_budget"
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 

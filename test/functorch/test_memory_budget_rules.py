@@ -39,7 +39,12 @@ with contextlib.suppress(ImportError):
 
 PLANS = [(0.0, "dp"), (0.0, EXACT), (0.02, "greedy"), (0.4, "dp"), (0.9, EXACT)]
 calls = []
-NO_RULES = mock.Mock(obey=lambda saved, memory_budget: saved)
+
+
+def no_rules(graph, node_info):
+    return mock.Mock(
+        graph=graph, node_info=node_info, obey=lambda saved, memory_budget: saved
+    )
 
 
 @torch.library.custom_op("test_memory_budget_rules::logged", mutates_args=())
@@ -160,9 +165,7 @@ class TestRecomputeRules(BudgetTestCase):
     def test_a_right_plan_at_budget_1_stays(self):
         for net, args in [(Centered(), mlp_args()[:1]), (only_counts, buffer_args())]:
             step = train_step(net, args)
-            with mock.patch.object(
-                partitioners, "_recompute_rules", return_value=NO_RULES
-            ):
+            with mock.patch.object(partitioners, "_recompute_rules", no_rules):
                 self.assertEqual(step.saved, train_step(net, args).saved)
 
     @parametrize("backend", BACKENDS)

@@ -10,6 +10,7 @@ import torch
 
 from .... import config
 from ..graph.sizes import tensors_in
+from ..rules.random_ops import must_draw_as_eager
 from ..runtime.recompile import copy_of
 from ..strict import is_strict
 
@@ -53,6 +54,7 @@ class AutoBackend:
             if self.compiler_name == "inductor":
                 from torch._inductor.compile_fx import compile_fx
 
+                token = must_draw_as_eager.set(True)
                 try:
                     options = {"fallback_random": True}
                     return compile_fx(copy_of(module), inputs, config_patches=options)
@@ -68,6 +70,8 @@ class AutoBackend:
                         f"({first_line(error)}). Memory is still saved, but no "
                         f"kernels are fused.",
                     )
+                finally:
+                    must_draw_as_eager.reset(token)
             return lookup_backend(self.compiler_name)(module, inputs)
 
 

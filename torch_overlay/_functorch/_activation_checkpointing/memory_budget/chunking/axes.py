@@ -143,6 +143,9 @@ def row_mappings(node: fx.Node, count: Formula, is_cut: bool) -> Iterator[RowMap
 
 def reduced_axes(node: fx.Node) -> list[int]:
     rank, dims = len(shape_of(operands_of(node)[0])), argument(node, "dim")
+    # To any, an empty list means no axis, and to the others all.
+    if dims == [] and node.target is aten.any.dims:
+        return []
     dims = [dims] if isinstance(dims, int) else dims or range(rank)
     return [dim % max(rank, 1) for dim in dims]
 

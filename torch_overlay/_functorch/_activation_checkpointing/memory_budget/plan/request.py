@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 # The part of a first request's peak that stock's plan may take. With that peak at half
 # of the room, a budget of ten times what a run needs is enough.
 _SMALL = 1 / 4
+# Stands for an unknown number of calls. All that then counts is the bytes saved.
+MANY_CALLS = 1 << 10
 
 
 class Fastest(NamedTuple):

@@ -11,6 +11,7 @@ from typing import NamedTuple, TYPE_CHECKING
 
 from ..graph.joint import OutputUse
 from .plan import PlanCost
+from .request import MANY_CALLS
 
 
 if TYPE_CHECKING:
@@ -129,7 +130,8 @@ def lowest_for_calls(
     level, simulation = NEARLY_EQUAL * min(mean.values()), table.unchunked
     # Each call's outputs are the next one's inputs, and stay. goal has half the room.
     outputs = sizes.value(simulation.bytes_of(simulation.structure.outputs))
-    enough = min(goal.peak, 2 * _FULL * goal.peak - (goal.calls - 1) * outputs)
+    outputs *= goal.calls - 1 if goal.calls < MANY_CALLS else 0
+    enough = min(goal.peak, 2 * _FULL * goal.peak - outputs)
     if fitting := [plan for plan in plans if high[plan] <= enough]:
         least = min(table.entry(plan).size.seconds for plan in fitting)
         plans = [plan for plan in fitting if table.entry(plan).size.seconds == least]

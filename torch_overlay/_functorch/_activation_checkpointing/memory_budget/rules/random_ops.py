@@ -6,6 +6,7 @@ region. Otherwise, or if that is smaller, its results are saved.
 
 from __future__ import annotations
 
+import contextvars
 from typing import TYPE_CHECKING
 
 from ..graph.joint import is_checkpointed, results_of
@@ -17,6 +18,11 @@ if TYPE_CHECKING:
     from torch import fx
 
     from ..graph.joint import JointGraph
+
+
+# Set for code that the script did not compile. Its draws are to be those of eager code
+# and not of Inductor's layouts, and a replay keeps eager's.
+must_draw_as_eager = contextvars.ContextVar("must_draw_as_eager", default=False)
 
 
 class RandomOps:
@@ -31,7 +37,7 @@ class RandomOps:
                 state = replay.state_bytes(node) * _uses_default_generator(node)
                 # Inductor picks new layouts for the operands of PyTorch's own ops,
                 # which changes the draw. Its own random ops need only their seeds.
-                may_wrap = joint.backend == "eager"
+                may_wrap = joint.backend == "eager" or must_draw_as_eager.get()
             # A checkpoint runs an unknown op again, with or without a budget.
             elif is_unknown(node) and not is_checkpointed(node):
                 state, may_wrap = replay.state_bytes(node), True

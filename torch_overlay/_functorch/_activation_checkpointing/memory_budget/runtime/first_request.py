@@ -8,8 +8,7 @@ import torch
 
 from ..graph.sizes import tensors_in
 from ..heads.ops import value_of
-from ..plan.request import Lowest, PlanRequest
-from .graph import MANY_CALLS
+from ..plan.request import Lowest, MANY_CALLS, PlanRequest
 
 
 if TYPE_CHECKING:
@@ -73,6 +72,8 @@ class FirstRequest(NamedTuple):
         is_whole = is_last and not shapes and calls == 1
         if is_last or (size and not shapes):
             calls = min(calls, 2)
+        # A model may call one block many times, so what that saves must count.
+        calls = max(calls, 1 if is_last else 2)
         held = max(recorder.held_since_snapshot() - offloaded, 0)
         return cls(calls, snapshot.total + held, fixed_bytes(snapshot) + held, is_whole)
 

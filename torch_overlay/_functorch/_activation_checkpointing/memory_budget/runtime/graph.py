@@ -17,7 +17,7 @@ import torch
 from ..graph.joint import OutputUse
 from ..graph.sizes import Sizes
 from ..plan.plan import PlanCost
-from ..plan.request import Compilation, Fastest, Lowest
+from ..plan.request import Compilation, Fastest, Lowest, MANY_CALLS
 from ..strict import may_fail
 from .recompile import compiling, copy_of, guards_hold, Recompiler, uses_cuda_graphs
 from .tracker import is_compiling
@@ -45,8 +45,6 @@ SIZES_REMEMBERED = 4096
 _MAX_REPLANS = 3
 # A new plan is for sizes that are larger by this factor, and the next by its square.
 _GROWTH = 1.4
-# As good as any number of calls: all that then counts is the bytes saved.
-MANY_CALLS = 1 << 10
 
 # By Dynamo's number for a frame. To the user, its graphs are the same code.
 _warned: dict[int | None, set[str]] = {}
@@ -268,7 +266,8 @@ class CompiledGraph:
             # It may take twice what it was chosen for, or each new size would compile.
             calls = max(goal.calls, self.depth + 1)
             return goal._replace(peak=2 * goal.peak, calls=calls).allows_stock(cost)
-        return not self._is_deeper(goal) and cost.peak_of(goal.calls) <= goal.peak
+        saves_too_much = self._is_deeper(goal) and cost.saved_bytes > 0
+        return not saves_too_much and cost.peak_of(goal.calls) <= goal.peak
 
     def _is_deeper(self, goal: object) -> bool:
         """Whether far more calls are alive than a first plan was made for."""
