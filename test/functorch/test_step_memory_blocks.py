@@ -226,6 +226,13 @@ class TestAutoCompile(TrainingTestCase):
     def test_an_eager_head_is_chunked_with_its_loss(self, name):
         self.assertFits(head_script(LOSSES[name]), 12_000_000, steps=3)
 
+    def test_a_wide_projection_before_the_blocks_is_no_obstacle(self):
+        net = Blocks(6)
+        net.blocks.insert(0, nn.Linear(8, 32))
+        run = Training(net, 7_000_000, lambda rows: torch.randn(rows, 8))
+        run.steps(2)
+        self.assertEqual(run.warnings, [])
+
     def test_an_eager_heads_logits_may_be_used_in_any_other_way(self):
         def watched(y, t):
             y.register_hook(lambda gradient: 2 * gradient)
@@ -239,7 +246,8 @@ class TestAutoCompile(TrainingTestCase):
         def both(y, t):
             return LOSSES["flat"](y, t) + y.logsumexp(-1).square().mean()
 
-        for loss_of in (watched, edited, both):
+        compiled = torch.compile(LOSSES["flat"], backend="aot_eager", fullgraph=True)
+        for loss_of in (watched, edited, both, compiled):
             self.compare(head_script(loss_of), 200_000_000, steps=2)
 
 
