@@ -76,7 +76,7 @@ def test_running_out_before_anything_is_compiled():
     limit_card(300 * MB)
     assert "budget" not in note_of(lambda: allocate(400 * MB))
     torch.compiler.set_memory_budget("300MB")
-    assert "Wrap the model" in note_of(lambda: allocate(400 * MB))
+    assert "wrap it in torch.compile" in note_of(lambda: allocate(400 * MB))
     _weight = torch.nn.Parameter(torch.empty(40 * MB, device="cuda"))
     note = note_of(lambda: allocate(400 * MB))
     assert "parameters: 160.00 MB" in note

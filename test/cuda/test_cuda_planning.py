@@ -253,7 +253,9 @@ def test_workspace_is_what_the_kernel_takes(make, may_measure):
     op(*args)
     want = torch.cuda.max_memory_allocated() - start
     results = sum(x.nbytes for x in call.results)
-    got = results + WorkspaceEstimator(may_measure).usage(call, results).highest
+    got = (
+        results + WorkspaceEstimator(may_measure).beyond_results(call, results).highest
+    )
     assert got == pytest.approx(want, rel=0.2 if not may_measure else 0.01)
 
 

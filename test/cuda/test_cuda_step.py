@@ -64,6 +64,7 @@ def test_auto_takes_nearly_all_that_is_free():
     assert 0.93 * most <= torch.compiler.memory_report().budget < most
 
 
+@torch._functorch.config.patch(activation_memory_lazy_outputs=False)
 def test_an_earlier_peak_hides_no_step_and_stays_in_the_statistics():
     model, x = compiled_blocks(2)
     torch.empty(4000 * MB, dtype=torch.uint8, device="cuda")

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import logging
 import threading
+import types
 import warnings
 from collections import Counter
 from typing import Any, TYPE_CHECKING
@@ -54,6 +55,13 @@ class BlockKind:
 
 def _call(forward: Any, args: Any, kwargs: Any) -> Any:
     return forward(*args, **kwargs)
+
+
+def _unbound(forward: Any, args: Any) -> tuple[Any, Any]:
+    """PyTorch 2.9 guards on the identity of a bound method, which is new each time."""
+    if isinstance(forward, types.MethodType):
+        return forward.__func__, (forward.__self__, *args)
+    return forward, args
 
 
 class AutoCompiler:
@@ -214,7 +222,7 @@ class AutoCompiler:
                 self._announce(block)
                 inlined = self.inlined
                 try:
-                    return self._compiled(kind, _call)(forward, args, kwargs)
+                    return self._compiled(kind, _call)(*_unbound(forward, args), kwargs)
                 except CannotCompile as error:
                     kind.failure = str(error)
                     kind.has_checkpoint = self.inlined > inlined

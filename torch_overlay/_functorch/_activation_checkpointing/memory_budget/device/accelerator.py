@@ -18,7 +18,7 @@ from .expandable_segments import ExpandableSegments, native_settings
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator
+    from collections.abc import Callable, Iterable
 
     from ..graph.op_call import OpCall
 
@@ -41,7 +41,7 @@ class Accelerator(Device):
 
     def __init__(self, where: torch.device) -> None:
         super().__init__(where)
-        self._limit, self._has_statistics = sys.maxsize, False
+        self._limit = sys.maxsize
         self._segments: ExpandableSegments | None = None
 
     def flops_per_second(self, dtype: torch.dtype) -> float:
@@ -69,8 +69,7 @@ class Accelerator(Device):
         return most - peaks.in_use(self.where).reserved
 
     def in_use(self) -> Reading | None:
-        self._has_statistics = self._has_statistics or peaks.has_statistics(self.where)
-        if not self._has_statistics:
+        if not peaks.has_statistics(self.where):
             return None
         allocated, reserved = peaks.in_use(self.where)
         return Reading(allocated, allocated, reserved)
@@ -108,14 +107,13 @@ class Accelerator(Device):
             with torch.accelerator.device_index(self.where.index):
                 torch.get_device_module(self.where).empty_cache()
 
-    @contextlib.contextmanager
-    def limited_to(self, size: int) -> Iterator[None]:
+    def limited_to(self, size: int) -> contextlib.ExitStack:
+        # A generator would restore the settings as Python shuts down, and fail.
         self._limit, self._segments = size, ExpandableSegments(self.where)
-        try:
-            yield
-        finally:
-            self._segments.restore()
-            self._limit, self._segments = sys.maxsize, None
+        undo = contextlib.ExitStack()
+        undo.callback(vars(self).update, _limit=sys.maxsize, _segments=None)
+        undo.callback(self._segments.restore)
+        return undo
 
     def allocator_settings(self) -> str:
         is_ours = self._segments is not None and self._segments.is_our_doing

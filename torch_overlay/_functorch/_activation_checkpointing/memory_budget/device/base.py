@@ -142,7 +142,7 @@ class Device(abc.ABC):
     def release_cache(self) -> None:  # noqa: B027
         """Have the allocator give back its free blocks, if it keeps any."""
 
-    def limited_to(self, size: int) -> contextlib.AbstractContextManager[None]:
+    def limited_to(self, size: int) -> contextlib.AbstractContextManager[Any]:
         """Return a context in which the allocator is set up for a budget of size."""
         return contextlib.nullcontext()
 

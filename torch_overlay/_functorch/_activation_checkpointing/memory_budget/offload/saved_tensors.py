@@ -91,10 +91,6 @@ class _Packed:
 
 def saved_by(node: Any) -> dict[int, torch.Tensor]:
     """Return by place the tensors of an autograd node that can be moved."""
-    slots = node._raw_saved_tensors
-    # Reading a tensor that a checkpoint has packed would compute it again.
-    if any(slot.unpack_hook is not None for slot in slots):
-        return {}
     try:
         tensors = node.saved_tensors
     except RuntimeError:

@@ -293,7 +293,9 @@ class Offloader(CallObserver):
         for call in [*self._tracker.alive]:
             if lacking <= 0:
                 return
-            if call not in self._offloaded and (node := call.node()) is not None:
+            # Reading what a checkpoint has packed would compute it again.
+            is_movable = call not in self._offloaded and not call.graph.is_under_hooks
+            if is_movable and (node := call.node()) is not None:
                 weights = {*map(_address, self._parameters.get(call, ()))}
                 moved = saved_tensors.offload(
                     node, self.host, staying | weights, self._storages
