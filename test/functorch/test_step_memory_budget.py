@@ -30,6 +30,7 @@ from torch.utils.checkpoint import checkpoint
 
 # Without the patch these are missing, and each test must then fail by itself.
 with contextlib.suppress(ImportError):
+    from torch._functorch._activation_checkpointing.memory_budget.hooks import process
     from torch._functorch._activation_checkpointing.memory_budget.partition import (
         planner,
     )
@@ -264,6 +265,8 @@ class TestStepBudget(TrainingTestCase):
                 Training(by_block(Blocks(6), "inductor")).steps()
         self.assertEqual(counters["aot_autograd"]["autograd_cache_miss"], 0)
         self.assertGreaterEqual(counters["aot_autograd"]["autograd_cache_hit"], 2)
+        plans = [p for g in process.controller.graphs for p in g.faster_plans.values()]
+        self.assertTrue(plans and all(plan.record.check for plan in plans))
 
     def test_the_variable(self):
         def run(value):

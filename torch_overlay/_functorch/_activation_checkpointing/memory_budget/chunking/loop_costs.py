@@ -75,9 +75,8 @@ class LoopWorkspace:
         self._known: dict[tuple[Any, ...], int] = {}
 
     def __call__(self, call: OpCall, is_check: bool) -> int:
-        inputs, _, text, rows = call.args
-        whole = (x for x, spec in zip(inputs, parse(text).inputs) if not spec.span)
-        if (key := (text, rows, is_check, *whole)) not in self._known:
+        _, _, text, rows = call.args
+        if (key := (text, rows, is_check)) not in self._known:
             module = self._trace(call)
             peak = (
                 self._backend.check_forward(module, INDUCTOR_OPTIONS)

@@ -123,6 +123,7 @@ class Compilation:
     wrap: Callable[[Any, PlanRecord | None, bool], Any] | None = None
     # What the script gave torch.compile as its backend.
     backend: object = None
+    may_use_cache: bool = True
     # The planner leaves here what completes its check once the backend has finished.
     finish_check: Callable[[], None] | None = None
     # The number of functions that the backend has made.

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 _STATE_PER_PARAMETER = 3
 # A graph that is the whole model has little to leave room for.
 _WHOLE_MODELS_SHARE = 3 / 4
+# A first block runs once, but what it saves is in the way of all the others. So it is
+# planned as if for this many calls.
+_FIRST_BLOCKS_WEIGHT = 4
 # Figures are rounded down to this part of the budget, so that they are the same in the
 # next run, which then finds its graphs in the cache.
 _GRID = 64
@@ -71,7 +74,7 @@ class FirstRequest(NamedTuple):
         is_last = has_loss and shapes.isdisjoint(str(x.shape) for x in results)
         is_whole = is_last and not shapes and calls == 1
         if is_last or (size and not shapes):
-            calls = min(calls, 2)
+            calls = min(calls, 2 if is_last else _FIRST_BLOCKS_WEIGHT)
         # A model may call one block many times, so what that saves must count.
         calls = max(calls, 1 if is_last else 2)
         held = max(recorder.held_since_snapshot() - offloaded, 0)

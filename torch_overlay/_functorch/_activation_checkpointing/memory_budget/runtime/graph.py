@@ -17,7 +17,7 @@ import torch
 from ..graph.joint import OutputUse
 from ..graph.sizes import Sizes
 from ..plan.plan import PlanCost
-from ..plan.request import Compilation, Fastest, Lowest, MANY_CALLS
+from ..plan.request import Compilation, Fastest, Given, Lowest, MANY_CALLS
 from ..strict import may_fail
 from .recompile import compiling, copy_of, guards_hold, Recompiler, uses_cuda_graphs
 from .tracker import is_compiling
@@ -218,10 +218,13 @@ class CompiledGraph:
     def named(self, values: Values) -> tuple[tuple[str, int], ...]:
         return tuple(zip(map(str, self.symbols), values))
 
-    def compile(self, request: PlanRequest) -> CompiledPlan | None:
+    def compile(
+        self, request: PlanRequest, may_use_cache: bool = True
+    ) -> CompiledPlan | None:
         """Compile the graph again. Return None, after a warning, if that fails."""
         compiled = CompiledPlan(self, request)
         compilation = self._compilation(compiled)
+        compilation.may_use_cache = may_use_cache
 
         def on_failure(why: str) -> None:
             message = f"{request.setting} may be exceeded: {self.name} could not be "
@@ -229,6 +232,10 @@ class CompiledGraph:
 
         with may_fail(on_failure), self.around_compile(False):
             compiled.function, compiled.guards = self._recompiler.compile(compilation)
+            is_unchecked = compiled.record is not None and compiled.record.check is None
+            if is_unchecked and isinstance(request.goal, Given) and may_use_cache:
+                # The cache's entry was stored before its check had been completed.
+                return self.compile(request, may_use_cache=False)
             return compiled if compiled.table else None
         return None
 

@@ -48,6 +48,8 @@ def compiling(compilation: Compilation) -> Iterator[None]:
     eager_backward = "force_non_lazy_backward_lowering"
     if request and isinstance(request.goal, Given) and not request.retains_graph:
         settings |= {eager_backward: True} if hasattr(config, eager_backward) else {}
+    if not compilation.may_use_cache:
+        settings["enable_autograd_cache"] = False
     token = active_compilation.set(compilation)
     try:
         with config.patch(settings):

@@ -11,6 +11,7 @@ from torch._inductor import config
 
 from ...graph import node_meta
 from ...graph.joint import outputs_of, viewed_node, with_views
+from ...graph.op_call import OpCall
 from ..eager import EagerBackend, Fusion
 from .constraints import Constraints, WrapperCode
 from .fusion import find_inlining, is_generated
@@ -74,15 +75,21 @@ class InductorBackend(EagerBackend):
     ) -> Callable[[], None] | None:
         passes = partition and self._passes_of(plan, partition)
 
+        # A check may lower the bodies of loops, which cannot be done while Inductor is
+        # at work on this graph.
+        for node in graph.nodes if passes else ():
+            if node.target in self.workspace.declared:
+                call = OpCall.of_node(node, self.sizes)
+                self.workspace.beyond_results(call, 0, is_check=True)
+
         def on_code(is_backward: bool, code: WrapperCode) -> None:
-            # A first check may lower the bodies of loops, which has to wait until
-            # Inductor has finished with this graph.
-            was_checked = passes is not None and passes.is_complete
-            if passes and passes.replace(is_backward, code) and was_checked:
+            # This comes before the record is stored in the compile cache.
+            if passes and passes.replace(is_backward, code) and passes.is_complete:
                 on_check(passes.check())
 
         def finish() -> None:
-            if passes:
+            # A pass was found in the cache, or is to be compiled on its first use.
+            if passes and not passes.is_complete:
                 on_check(passes.check())
 
         constraints = Constraints(plan.is_binding, self.sizes, on_code)
