@@ -99,7 +99,8 @@ def races():
             moved.fetch()
             y.sum().backward()
 
-    with CUDASanitizerDispatchMode():
+    # An error on autograd's own thread could outlive Python and abort the process.
+    with CUDASanitizerDispatchMode(), torch.autograd.set_multithreading_enabled(False):
         train()
 
         def forget(copy):
