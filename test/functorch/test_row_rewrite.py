@@ -6,6 +6,8 @@ from memory_budget_utils import BudgetTestCase
 from row_programs import HEAD, MLP, plainest, Program, TRAPS
 
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torch._functorch import config, partitioners
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -46,6 +48,19 @@ MLPS = [
     {"gate": "fused", "bias": True},
     {"lora": True, "norm": "layer"},
 ]
+
+
+class ParallelBlock(nn.Module):
+    """One layer projects the results of attention and the MLP, as in Flux."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.out = nn.Linear(width, 4 * width), nn.Linear(5 * width, width)
+
+    def forward(self, x):
+        heads = x.unflatten(-1, (2, -1)).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2)
+        return x + self.out(torch.cat([mixed.flatten(2), F.gelu(self.up(x))], -1))
 
 
 def name_of(changes):
@@ -110,6 +125,12 @@ class TestRowRewrite(BudgetTestCase):
     @parametrize("changes", MLPS, name_fn=name_of)
     def test_an_mlp_has_a_loop_in_each_pass(self, changes, backend):
         program = Program(plainest(HEAD), [plainest(MLP, **changes)])
+        self.assertEqual(len(self.loops_of(program, backend)), 1 + 2)
+
+    @parametrize("backend", BACKENDS)
+    def test_an_mlp_whose_activations_are_joined_to_attention(self, backend):
+        program = Program(plainest(HEAD))
+        program.mlps.append(ParallelBlock(8))
         self.assertEqual(len(self.loops_of(program, backend)), 1 + 2)
 
     def test_an_eager_batch_norm_spoils_only_its_own_region(self):

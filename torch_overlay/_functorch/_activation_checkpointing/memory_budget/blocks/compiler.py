@@ -14,6 +14,7 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch import nn
 from torch.nn.modules import module as modules
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..graph.sizes import tensors_in
@@ -198,7 +199,7 @@ class AutoCompiler:
             or torch.compiler.is_compiling()
             or torch.jit.is_tracing()
             or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
-            or torch._C._len_torch_dispatch_stack()
+            or any(map(_must_see_each_op, _get_current_dispatch_mode_stack()))
             or torch._C._are_functorch_transforms_active()
             or torch.autograd.forward_ad._current_level >= 0
         )
@@ -295,6 +296,11 @@ class AutoCompiler:
         if cause not in self._said:
             self._said.add(cause)
             warnings.warn(f"{self._setting} {message}", stacklevel=2)
+
+
+def _must_see_each_op(mode: Any) -> bool:
+    """A dispatch mode may say that it does not mind compiled code."""
+    return bool(mode.is_infra_mode() or not mode.ignore_compile_internals())
 
 
 def _has_hooks(block: nn.Module) -> bool:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 
 log = logging.getLogger(__name__)
+aten = torch.ops.aten
 
 
 def is_widening(node: fx.Node) -> bool:
@@ -149,6 +150,10 @@ class Region:
             is_tuple = not isinstance(node.meta["val"], torch.Tensor)
             if mapping.result and (is_tuple or self.is_wide(node, mapping.result)):
                 pending += [(user, node, mapping.result) for user in node.users]
+            elif mapping.result and node.target is aten.slice.Tensor:
+                # A narrow slice holds all of its wide base, unless it is copied.
+                copies = [n for n in node.users if n.target is aten.clone.default]
+                pending += [(user, node, mapping.result) for user in copies]
 
     def _join_through_scalars(self) -> None:
         """Add the ops on one number a row, as on a softmax's sum, that lead back in."""

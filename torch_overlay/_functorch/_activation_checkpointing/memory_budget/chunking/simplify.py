@@ -11,10 +11,12 @@ import torch
 from torch import fx
 from torch._decomp import decomposition_table, get_decompositions
 
+from ..graph.joint import base_of, descendants, tangents_of, with_views
 from .axes import argument, formula_of, shape_of
 from .embeddings import add_in_place
-from .inlining import replace_by
+from .inlining import ORIGIN, replace_by
 from .padding import unpad_rows
+from .regions import is_widening
 from .stages import CannotChunk, is_contiguous
 
 
@@ -60,6 +62,9 @@ def simplify(graph: fx.Graph) -> None:
                 if isinstance(size, fx.Node) and size < node:
                     node.replace_all_uses_with(size)
                     graph.erase_node(node)
+    for node in descendants(tangents_of(graph)):
+        if node.target is aten.slice.Tensor and is_widening(base_of(node)):
+            _copy_if_narrow(node)
     graph.eliminate_dead_code()
 
 
@@ -107,6 +112,28 @@ def _stack_by_new_axis(node: fx.Node) -> None:
             for part, x in zip(wider, parts):
                 part.meta["val"] = x.meta["val"].unsqueeze(dim)
         node.target, node.args, node.kwargs = aten.cat.default, (wider, dim), {}
+
+
+def _copy_if_narrow(node: fx.Node) -> None:
+    """Copy a few columns of a wide gradient, so that they do not hold the others.
+
+    A block that joins its attention's result to its MLP's has such a slice.
+    """
+    source, views = argument(node, "self"), sorted(with_views([node]))[1:]
+    width, whole = shape_of(node)[-1], shape_of(source)[-1]
+    is_narrow = isinstance(width, int) and isinstance(whole, int) and 2 * width < whole
+    is_strided = any(view.target is aten.as_strided.default for view in views)
+    if not is_narrow or is_strided or not is_contiguous(source.meta["val"]):
+        return
+    with node.graph.inserting_after(node):
+        copy = node.graph.call_function(aten.clone.default, (node,))
+    node.replace_all_uses_with(copy, lambda user: user is not copy)
+    copy.meta.update({k: node.meta[k] for k in ORIGIN if k in node.meta})
+    with node.meta["val"].fake_mode:
+        for each in (copy, *views):
+            args, kwargs = fx.map_arg((each.args, each.kwargs), lambda n: n.meta["val"])
+            each.meta["val"] = each.target(*args, **kwargs)  # type: ignore[operator]
+            each.meta.pop("tensor_meta", None)
 
 
 def _decompose(node: fx.Node) -> None:

@@ -118,6 +118,11 @@ class Stage:
         mapping = self.region.mapping(node, node, rows)
         if mapping is None or mapping.cut:
             return None
+        # Before a transpose, as of attention's heads, the rows may lie apart.
+        if not all(
+            is_one_run(shape_of(n), r.axes) for n, r in mapping.operands.items()
+        ):
+            return None
         full = [n for n, r in mapping.operands.items() if width_of(n, r) != 1]
         is_chain = len(full) == 1 and isinstance(full[0].meta["val"], torch.Tensor)
         is_free = is_chain and width_of(full[0], mapping.operands[full[0]]) == width_of(
