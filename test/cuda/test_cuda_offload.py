@@ -7,13 +7,11 @@ import pytest
 from cuda_utils import blocks, in_new_process, limit_card, MB, needs_values, Training
 
 import torch
+from benchmarks.cuda_training import Sanitizer
 from torch import nn
 from torch._functorch import config
-from torch._functorch._activation_checkpointing.memory_budget.offload import (
-    host,
-    saved_tensors,
-)
-from torch.cuda._sanitizer import CUDASanitizerDispatchMode, CUDASanitizerErrors
+from torch._functorch._activation_checkpointing.memory_budget.offload import host
+from torch.cuda._sanitizer import CUDASanitizerErrors
 
 
 # The inputs of 40 blocks take 670 MB, and one block's backward pass 200.
@@ -76,42 +74,21 @@ def test_the_losses_are_those_of_no_budget(make, budget):
 
 
 def races():
-    """The sanitizer cannot see compiled kernels, so eager ones use the tensors."""
+    """The sanitizer cannot see Triton's kernels, so the blocks use aot_eager."""
 
-    class Sine(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return x.sin()
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return gradient * ctx.saved_tensors[0].cos()
-
-    def train():
-        memory = host.Host(torch.device("cuda", 0), 10**9)
-        for _ in range(2):
-            x = torch.ones(1 << 18, device="cuda", requires_grad=True)
-            y = Sine.apply(2 * x)
-            (moved,) = saved_tensors.offload(y.grad_fn, memory, (), {})
-            moved.finish_copy()
-            assert moved.is_needed_from_host
-            moved.fetch()
-            y.sum().backward()
+    def forget(copy):
+        copy._event = copy._tensors = None
 
     # An error on autograd's own thread could outlive Python and abort the process.
-    with CUDASanitizerDispatchMode(), torch.autograd.set_multithreading_enabled(False):
-        train()
-
-        def forget(copy):
-            copy._event = copy._tensors = None
-
+    with Sanitizer(), torch.autograd.set_multithreading_enabled(False):
+        run = Training(*blocks(DEEP), DEEP_BUDGET).steps(2)
+        assert torch.compiler.memory_report().host_bytes > 0
         with (
             mock.patch.object(host.Copy, "finish", forget),
             pytest.raises(CUDASanitizerErrors),
         ):
-            train()
+            run.steps(1)
 
 
 def test_the_sanitizer_finds_a_race_only_when_a_wait_is_removed():
-    in_new_process(races)
+    in_new_process(races, TORCH_MEMORY_AUTO_COMPILE_BACKEND="aot_eager")

@@ -6,6 +6,7 @@ Exits with 1 if a target is missed.
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import sys
 
 from .cuda_models import Job
@@ -47,12 +48,15 @@ def misses(job: Job, run: Outcome) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", nargs="+", choices=JOBS, default=list(JOBS))
-    names, has_missed = parser.parse_args().runs, False
+    parser.add_argument(
+        "--sanitize", action="store_true", help="stop at a race between streams"
+    )
+    args, has_missed = parser.parse_args(), False
     print(f"On {where()}. Sizes are in GB.\n")
     print("| Run | Card | Reserved | Allocated | Predicted | Missed |")
     print("|---|---|---|---|---|---|", flush=True)
-    for name in names:
-        job = JOBS[name]
+    for name in args.runs:
+        job = dataclasses.replace(JOBS[name], sanitize=args.sanitize)
         run = launch(job, has_budget=True)
         missed = misses(job, run)
         sizes = (run.reserved, run.last_peak, run.predicted_peak)

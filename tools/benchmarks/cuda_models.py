@@ -35,9 +35,16 @@ class Job:
     accumulate: int = 1
     varies: bool = False
     steps: int = 6
-    # The peers: a checkpoint around each block, and Liger's kernels.
+    # The peers: a checkpoint around each block, which may keep its input on the host;
+    # Liger's kernels; and its MLP that runs on a part of the sequence at a time.
     checkpoints: bool = False
+    offload: bool = False
     liger: bool = False
+    tiles: bool = False
+    # Whether to try other lengths too, which is only quick if nothing is compiled.
+    finds_longest: bool = False
+    # Whether to run under PyTorch's CUDA sanitizer.
+    sanitize: bool = False
 
 
 class Model(NamedTuple):
@@ -87,8 +94,8 @@ class Gpt(nn.Module):
 
 
 def build(job: Job) -> Model:
-    if job.model == "vit":
-        return _vit(job)
+    if job.model in ("vit", "dit"):
+        return _vit(job) if job.model == "vit" else _dit(job)
     return _gpt(job) if job.model in ("gpt", "flex") else _hugging_face(job)
 
 
@@ -105,7 +112,23 @@ def _vit(job: Job) -> Model:
         return F.cross_entropy(module(images), _tokens(job, 1)[:, 0])
 
     vit = timm.create_model("vit_base_patch16_224")
+    vit.set_grad_checkpointing(job.checkpoints)
     return Model(vit, list(vit.blocks), loss)
+
+
+def _dit(job: Job) -> Model:
+    """DiT-XL/2 on the latents of images of 512 x 512."""
+    import diffusers
+
+    def loss(module: Any, length: int) -> torch.Tensor:
+        latents = torch.randn(job.batch, 4, 64, 64, device="cuda")
+        times, classes = _tokens(job, 2).unbind(1)
+        return F.mse_loss(module(latents, times, classes).sample.float(), latents)
+
+    dit = diffusers.DiTTransformer2DModel(sample_size=64)
+    if job.checkpoints:
+        dit.enable_gradient_checkpointing()
+    return Model(dit, list(dit.transformer_blocks), loss)
 
 
 def _gpt(job: Job) -> Model:
@@ -143,8 +166,14 @@ def _hugging_face(job: Job) -> Model:
         from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
         _apply_liger_kernel_to_instance(module)
+    if job.tiles:
+        from liger_kernel.ops.tiled_mlp import apply_tiled_mlp
+
+        for mlp in (block.mlp for block in blocks):
+            whole = mlp.forward.__func__
+            mlp.forward = functools.partial(apply_tiled_mlp, whole, mlp)
     if job.checkpoints:
-        module.gradient_checkpointing_enable()
+        module.activation_checkpointing_enable(offload=job.offload)
     if job.compile == "blocks+head":
         module.model.forward = torch.compiler.disable(module.model.forward)
         module.forward = torch.compile(module.forward)

@@ -5,7 +5,9 @@ The loop knows nothing of the budget, which comes from TORCH_MEMORY_BUDGET.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import gc
 import json
 import os
 import subprocess
@@ -13,15 +15,20 @@ import sys
 import time
 import traceback
 import warnings
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import null_gpu
 import torch
 import torch.distributed as dist
 from torch._dynamo.utils import counters
+from torch.cuda._sanitizer import CUDASanitizerDispatchMode
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 from .cuda_models import build, Job
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 
 # The shares of the longest length that successive batches have, if lengths vary.
@@ -37,7 +44,10 @@ class Outcome:
     warnings: list[str] = dataclasses.field(default_factory=list)
     # Until the last step has ended, with that of the compilers' processes.
     cpu_seconds: float = 0
+    # The CPU time from the start of the first step to the end of the last to compile.
+    start_seconds: float = 0
     cache_misses: int = 0
+    longest: int = 0
     # Of the last step. Only the null GPU counts them.
     matmul_flops: float = 0
     # Of the last step. It means nothing on the null GPU.
@@ -50,6 +60,25 @@ class Outcome:
     error: str = ""
 
 
+class Sanitizer(CUDASanitizerDispatchMode):
+    """PyTorch's own turns compiling off. This sees every kernel but Triton's."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def largest(fits: Callable[[int], bool], guess: int) -> int:
+    """Return the longest sequence that fits, to 3%, in few tries if guess is near."""
+    low, high, length, step = 0, 0, guess, guess // 32
+    while not high or high - low > max(low // 32, 256):
+        low, high = (length, high) if fits(length) else (low, length)
+        down = max(high - step, high // 2)
+        length = (low + high) // 2 if low and high else low + step if low else down
+        step *= 2
+    return low
+
+
 def where() -> str:
     if null_gpu.is_active():
         return "the null GPU, which counts bytes but computes no values"
@@ -59,8 +88,11 @@ def where() -> str:
 def launch(job: Job, has_budget: bool, cache: str | None = None) -> Outcome:
     """cache is a folder for the compile caches, if not the usual one."""
     variables = os.environ | {"TORCH_MEMORY_BUDGET": f"{job.limit}GB" * has_budget}
+    if null_gpu.is_active():
+        # Its pinned memory costs the host nothing.
+        variables.setdefault("TORCH_MEMORY_HOST_BUDGET", "1000GB")
     if cache is not None:
-        variables["TORCHINDUCTOR_CACHE_DIR"] = cache
+        variables["TORCHINDUCTOR_CACHE_DIR"] = variables["TRITON_CACHE_DIR"] = cache
         variables["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     command = [sys.executable, "-m", __spec__.name, json.dumps(dataclasses.asdict(job))]
     done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True)
@@ -108,24 +140,46 @@ def train(job: Job, outcome: Outcome) -> None:
         module = torch.compile(module)
     scaler = torch.amp.GradScaler(enabled=job.autocast == "float16")
     dtype = getattr(torch, job.autocast or "bfloat16")
-    for step in range(job.steps):
-        torch.cuda.reset_peak_memory_stats()
-        before, start = _matmul_flops(), time.perf_counter()
-        share = _SHARES[step % len(_SHARES)] if job.varies else 1
+
+    def step(length: int) -> float:
         for _ in range(job.accumulate):
             with torch.autocast("cuda", dtype, enabled=bool(job.autocast)):
-                loss = loss_of(module, int(share * job.length))
+                loss = loss_of(module, length)
             scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-        outcome.losses.append(loss.item())
+        return loss.item()
+
+    def fits(length: int) -> bool:
+        optimizer.zero_grad()
+        gc.collect()
+        torch.cuda.empty_cache()
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return bool([step(length) for _ in range(job.steps)])
+        return False
+
+    if job.finds_longest:
+        outcome.longest = largest(fits, job.length)
+        return
+    begun, compiles = _cpu_seconds(), -1
+    for number in range(job.steps):
+        torch.cuda.reset_peak_memory_stats()
+        before, start = _matmul_flops(), time.perf_counter()
+        share = _SHARES[number % len(_SHARES)] if job.varies else 1
+        outcome.losses.append(step(int(share * job.length)))
         outcome.seconds = time.perf_counter() - start
         outcome.last_peak = torch.cuda.max_memory_allocated()
         outcome.reserved = max(outcome.reserved, torch.cuda.max_memory_reserved())
         outcome.matmul_flops = _matmul_flops() - before
-    outcome.cpu_seconds = sum(os.times()[:4])
+        if compiles != (compiles := counters["aot_autograd"]["total"]):
+            outcome.start_seconds = _cpu_seconds() - begun
+    outcome.cpu_seconds = _cpu_seconds()
     outcome.cache_misses = counters["aot_autograd"]["autograd_cache_miss"]
+
+
+def _cpu_seconds() -> float:
+    return sum(os.times()[:4])
 
 
 def _matmul_flops() -> float:
@@ -136,7 +190,8 @@ def main() -> None:
     job, outcome = Job(**json.loads(sys.argv[1])), Outcome()
     total = torch.cuda.get_device_properties().total_memory
     torch.cuda.set_per_process_memory_fraction(min(job.limit * 1e9 / total, 1.0))
-    with warnings.catch_warnings(record=True) as caught:
+    sanitizer = Sanitizer() if job.sanitize else contextlib.nullcontext()
+    with warnings.catch_warnings(record=True) as caught, sanitizer:
         try:
             train(job, outcome)
         except torch.OutOfMemoryError as error:
