@@ -19,6 +19,7 @@ from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    slowTest,
 )
 from torch.utils.checkpoint import (
     checkpoint,
@@ -55,6 +56,15 @@ def script(make_block=Block, call=lambda block, x: block(x), count=6, wrap=None)
 class Checkpointing(Block):
     def forward(self, x):
         return checkpoint(super().forward, x, use_reentrant=False)
+
+
+class ConvBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.conv = nn.LayerNorm(8), nn.Conv2d(8, 8, 1)
+
+    def forward(self, x):
+        return self.conv(self.norm(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)) + x
 
 
 CHECKPOINTS = {
@@ -123,6 +133,17 @@ class TestAutoCompile(TrainingTestCase):
             self.assertFits(script(make_block), BUDGET)
         self.assertEqual(counters["stats"]["unique_graphs"], 1)
         self.assertEqual(sum("compiles 6 x Block" in line for line in logs.output), 1)
+
+    @slowTest
+    @config.patch(activation_memory_auto_compile_backend="inductor")
+    def test_convolutions_on_images_of_two_sizes(self):
+        blocks = nn.Sequential(ConvBlock(), ConvBlock())
+        torch.compiler.set_memory_budget(10**9)
+        for size in (8, 12):
+            x = torch.randn(2, 8, size, size, requires_grad=True)
+            (got,) = torch.autograd.grad(blocks(x).square().sum(), x)
+        torch.compiler.set_memory_budget(None)
+        self.assertEqual(got, *torch.autograd.grad(blocks(x).square().sum(), x))
 
     def test_leaves_no_trace(self):
         run, seen = Training(Blocks(6)), []

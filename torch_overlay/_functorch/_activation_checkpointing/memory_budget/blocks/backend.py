@@ -44,7 +44,10 @@ class AutoBackend:
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Any:
         from torch._dynamo import exc, lookup_backend
-        from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+        from torch.fx.experimental.symbolic_shapes import (
+            free_unbacked_symbols,
+            has_free_symbols,
+        )
 
         values = [node.meta.get("example_value") for node in module.graph.nodes]
         if free_unbacked_symbols(tensors_in(values)):
@@ -57,6 +60,9 @@ class AutoBackend:
                 token = must_draw_as_eager.set(True)
                 try:
                     options = {"fallback_random": True}
+                    if has_free_symbols(tensors_in(values)):
+                        # As on a GPU. On the CPU, channels-last may fail to compile.
+                        options["layout_optimization"] = False
                     return compile_fx(copy_of(module), inputs, config_patches=options)
                 except (exc.RestartAnalysis, Warning):
                     raise
