@@ -19,11 +19,7 @@ usage: python3 tools/run.py TASK [ARGUMENTS]
   bench-cuda      the same for real architectures on a CUDA card
   bench-peers     compare with checkpoints and Liger there
   bench-start     measure how much longer a budget takes to start there
-  bench-split     compare splitting by rows with an expert's chunked loss
   bench-finetune  compare the loss curves of distilgpt2 with and without a budget
-  bench-shapes    hold a peak budget over batches of varying length
-  bench-fusion    measure what the ban on distant fusions costs
-  bench-partition time the partitioner on an unrolled RNN and an 80-layer model
 """
 
 from __future__ import annotations
@@ -49,11 +45,7 @@ MODULES = {
     "bench-cuda": "benchmarks.cuda",
     "bench-peers": "benchmarks.peers",
     "bench-start": "benchmarks.start",
-    "bench-split": "benchmarks.split",
     "bench-finetune": "benchmarks.finetune",
-    "bench-shapes": "benchmarks.shapes",
-    "bench-fusion": "benchmarks.fusion_ban",
-    "bench-partition": "benchmarks.partition_time",
 }
 CUDA_MODULES = ("demo_cuda", "benchmarks.cuda", "benchmarks.peers", "benchmarks.start")
 

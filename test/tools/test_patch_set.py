@@ -22,17 +22,16 @@ from torch_knapsack.weave import Weave
 
 PATCH_SET = PatchSet()
 OLDEST, NEWEST = PATCH_SET.releases[0], PATCH_SET.releases[-1]
-# Version 0.1.0.
-RELEASED = "1c456cf"
+RELEASED = {"0.1.0": "1c456cf", "0.2.0": "bf02c08"}
 EDITED = sorted({path for patch in PATCH_SET.patches for path in patch.diff})
 CONCERNS = list(dict.fromkeys(p.concern for p in PATCH_SET.for_release(NEWEST)))
 
 
-def stock_tree(folder, release=None):
+def stock_tree(folder, release=None, paths=EDITED):
     """Lay out, like a checkout, the files that the patches edit."""
     if release is None:
         survey = Survey(find_target(None))
-        files = {path: survey.original(path).content for path in EDITED}
+        files = {path: survey.original(path).content for path in paths}
         version = survey.target.version
     else:
         version = show(release)
@@ -41,7 +40,7 @@ def stock_tree(folder, release=None):
             stop = pytest.fail if os.environ.get("CI") else pytest.skip
             stop(f"no wheel of torch {version}; run `python3 tools/run.py wheels`")
         with zipfile.ZipFile(wheels[0]) as wheel:
-            files = {path: wheel.read(path) for path in EDITED}
+            files = {path: wheel.read(path) for path in paths}
     for path, content in (files | {"version.txt": version.encode()}).items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(content)
@@ -108,19 +107,22 @@ def test_round_trip(tmp_path, release):
 
 
 @pytest.mark.parametrize("then", ["apply", "revert"])
-def test_what_the_released_version_applied(tmp_path, git, then):
+@pytest.mark.parametrize("commit", RELEASED.values(), ids=RELEASED)
+def test_what_a_released_version_applied(tmp_path, git, commit, then):
     if subprocess.run(
-        ["git", "-C", PATCH_SET.root, "cat-file", "-e", RELEASED]
+        ["git", "-C", PATCH_SET.root, "cat-file", "-e", commit]
     ).returncode:
-        pytest.skip(f"this copy has no commit {RELEASED}")
-    git(PATCH_SET.root, "archive", RELEASED, "--output", tmp_path / "released.zip")
+        pytest.skip(f"this copy has no commit {commit}")
+    git(PATCH_SET.root, "archive", commit, "--output", tmp_path / "released.zip")
     zipfile.ZipFile(tmp_path / "released.zip").extractall(tmp_path / "released")
-    tree, fresh = stock_tree(tmp_path / "tree"), stock_tree(tmp_path / "fresh")
+    patches = PatchSet(tmp_path / "released").for_release(NEWEST)
+    paths = {*EDITED, *(path for patch in patches for path in patch.diff)}
+    tree, fresh = (stock_tree(tmp_path / n, None, paths) for n in ("tree", "fresh"))
     stock = everything(tree)
     command = [sys.executable, "-S", "-B", "-m", "torch_knapsack", "apply", tree]
     variables = os.environ | {"PYTHONPATH": str(tmp_path / "released/tools")}
     subprocess.run(command, env=variables, cwd=tmp_path, check=True)
-    (old,) = tree.rglob("peak_planner.py")
+    (old,) = (*tree.rglob("peak_planner.py"), *tree.rglob("governor.py"))
     py_compile.compile(old)
     assert main(["status", str(tree)]) == State.OUTDATED
     if then == "apply":

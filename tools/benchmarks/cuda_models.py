@@ -170,10 +170,11 @@ def _hugging_face(job: Job) -> Model:
         from liger_kernel.ops.tiled_mlp import apply_tiled_mlp
 
         for mlp in (block.mlp for block in blocks):
-            whole = mlp.forward.__func__
-            mlp.forward = functools.partial(apply_tiled_mlp, whole, mlp)
+            mlp.forward = functools.partial(apply_tiled_mlp, mlp.forward.__func__, mlp)
     if job.checkpoints:
-        module.activation_checkpointing_enable(offload=job.offload)
+        # In 2.14.1 a tile's checkpoint fails inside another that is not reentrant.
+        options = {"use_reentrant": job.tiles}
+        module.activation_checkpointing_enable(options, offload=job.offload)
     if job.compile == "blocks+head":
         module.model.forward = torch.compiler.disable(module.model.forward)
         module.forward = torch.compile(module.forward)

@@ -88,8 +88,9 @@ def commit(survey: Survey, changes: Changes, after: Record | None) -> None:
                     _write(root / path, file)
             _remove_if_empty(root, [*during.made_folders, FOLDER])
         raise
+    # An upgrade may have emptied some too.
+    _remove_if_empty(root, during.made_folders)
     if after is None:
-        _remove_if_empty(root, during.made_folders)
         remove_record(survey.target)
 
 
