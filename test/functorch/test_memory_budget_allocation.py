@@ -60,6 +60,19 @@ class TestAllocation(BudgetTestCase):
         allocation.fill(20, demands)
         self.assertEqual([*map(bool, allocation.assignments.values())], [0, 1, 1])
 
+    def test_a_head_gives_up_large_chunks_if_the_blocks_gain_more(self):
+        chunks = {"large": PlanCost(60, 5, 1, 1), "small": PlanCost(20, 5, 1, 2)}
+        fast = {"fast": PlanCost(10, 10, 10, 0)}
+        demands = {
+            "block": Demand(PlanCost(10, 10, 0, 5), fast, [1] * 4),
+            "head": Demand(PlanCost(10, 5, 1, 30), chunks, [1]),
+        }
+        slots = [*(("block", k) for k in range(4)), ("head", 0)]
+        allocation = Allocation(chain(slots, 0), demands)
+        allocation.fill(60, demands)
+        block, head = allocation.assignments.values()
+        self.assertTrue((block.depths, head.plan) == (range(4), "small"))
+
     def test_no_assignment_passes_the_limit(self):
         for seed in range(200):
             draw = random.Random(seed)

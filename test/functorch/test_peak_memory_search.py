@@ -79,6 +79,15 @@ class TestSimulation(BudgetTestCase):
                 (max(live_bytes), runtime),
             )
 
+    def test_only_a_donated_buffer_is_overwritten(self):
+        ops = [
+            Op((), (0,), in_forward=True),
+            Op((0,), (1,), in_backward=True, overwrites=True),
+        ]
+        for may_donate, peak in ((True, 100), (False, 200)):
+            simulation = Simulation(ops, [100, 100], 1, may_donate=may_donate)
+            self.assertEqual(simulation.run(frozenset([0])).candidate.peak, peak)
+
 
 class TestFrontier(BudgetTestCase):
     def setUp(self):

@@ -247,6 +247,14 @@ class TestAutoCompile(TrainingTestCase):
     def test_an_eager_head_is_chunked_with_its_loss(self, name):
         self.assertFits(head_script(LOSSES[name]), 12_000_000, steps=3)
 
+    def test_narrow_logits_count_as_the_loss_widens_them(self):
+        # The logits take 1 MB, and an eager loss 6 MB.
+        head = nn.Linear(32, WORDS, dtype=torch.bfloat16)
+        x = torch.randn(128, 32, dtype=torch.bfloat16)
+        for budget, is_lazy in ((50 * 10**6, True), (100 * 10**6, False)):
+            torch.compiler.set_memory_budget(budget)
+            self.assertEqual(type(head(x)) is not torch.Tensor, is_lazy)
+
     def test_a_wide_projection_before_the_blocks_is_no_obstacle(self):
         net = Blocks(6)
         net.blocks.insert(0, nn.Linear(8, 32))

@@ -67,6 +67,12 @@ class Sanitizer(CUDASanitizerDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
+    def __torch_dispatch__(self, func: Any, types: Any, *args: Any) -> Any:
+        # Asking for the address of lazy logits would compute them.
+        if set(types) - {torch.Tensor, torch.nn.Parameter}:
+            return NotImplemented
+        return super().__torch_dispatch__(func, types, *args)
+
 
 def largest(fits: Callable[[int], bool], guess: int) -> int:
     """Return the longest sequence that fits, to 3%, in few tries if guess is near."""

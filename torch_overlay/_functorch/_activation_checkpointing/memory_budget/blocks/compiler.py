@@ -261,7 +261,9 @@ class AutoCompiler:
                 or torch.is_autocast_enabled(args[0].device.type)
             )
         ):
-            size = args[0].nbytes // head.in_features * head.out_features
+            # As a rule, the loss widens the logits to float32.
+            count = args[0].numel() // head.in_features * head.out_features
+            size = count * max(args[0].element_size(), 4)
             if self._is_large(size, head.weight):
                 self._announce(head)
                 return lazy_head(args[0], weights, self._run_loss)

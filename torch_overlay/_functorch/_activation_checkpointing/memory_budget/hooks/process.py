@@ -45,8 +45,9 @@ if TYPE_CHECKING:
 
 # torch.optim does not keep the name of this module.
 _optimizers = sys.modules[torch.optim.Optimizer.__module__]
-# The part of the room from which an eager head is compiled with its loss.
-_LARGE = 1 / 16
+# An eager head is compiled with its loss if its logits take this part of the room. An
+# eager loss holds three tensors of that size, which the blocks would have to do without.
+_LARGE = 1 / 32
 
 budget: Budget | None = None
 # It is made once the device is known.

@@ -67,7 +67,7 @@ class GraphModel:
         self._fusion = backend.fusion(self.joint)
         self.costs = op_costs(node_info.required_fw_nodes, self.sizes, estimator)
         least = _least_saved(rules, self._random)
-        self.simulation = sim = Simulation()
+        self.simulation = sim = Simulation(may_donate=backend.may_donate)
         self.symbolic = SymbolicSimulation(sim)
         # The node behind each op and each buffer, and the buffer behind each node.
         self.op_nodes: list[fx.Node] = []

@@ -102,6 +102,8 @@ class Simulation:
     # accounts for between the passes, so that they do not count as saved.
     released: Buffers = frozenset()
     kept_anyway: Buffers = frozenset()
+    # Whether the backward pass may overwrite what was saved for it.
+    may_donate: bool = True
 
     def run(self, saved: Buffers) -> SimulationResult:
         order, saved = self._schedule(saved)
@@ -194,7 +196,8 @@ class Simulation:
         It goes back from the end, so that a buffer is first met at its last use.
         """
         order, given, kept, stored, live = whole
-        ops, sizes, incoming = self.ops, self.sizes, self.incoming
+        ops, sizes = self.ops, self.sizes
+        read_only = self.incoming if self.may_donate else self.incoming | given
         fused = self.fused.copy()
         for b in stored:
             fused.pop(b, None)
@@ -221,7 +224,7 @@ class Simulation:
                         pending += fused[b]
                         continue
                     live += sizes[b]
-                    if overwrites and sizes[b] == size and b not in incoming:
+                    if overwrites and sizes[b] == size and b not in read_only:
                         extra, overwrites = extra - size, False
             live_bytes.append(live + extra)
         return live_bytes[::-1]

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 Slot = tuple[Any, int]
 # A graph's plans are thinned to one for each of so many levels of memory.
 _LEVELS = 96
+# Each plan that the graph at the peak tries is lower than the last by this factor.
+_LOWER = 0.8
 
 
 class Phase(NamedTuple):
@@ -108,7 +110,46 @@ class Allocation:
                     self.assign(graph, before)
 
     def fill(self, limit: int, graphs: Iterable[Any]) -> None:
-        """Give faster plans to as many calls of these graphs as limit allows."""
+        """Give faster plans to as many calls of these graphs as limit allows.
+
+        Bytes that a pass takes only while it runs have no price in the greedy order.
+        So the graph that runs at the peak, often a head, then tries lower plans too.
+        """
+        graphs, start = list(graphs), dict(self.assignments)
+        self._fill_greedily(limit, graphs)
+        best, least = dict(self.assignments), self._total_seconds()
+        running = self.usage and self.phases[self.usage.index(self.peak)].running
+        if not running or running[0] not in graphs or len(graphs) == 1:
+            return
+        highest = running[0]
+        for lower in [*self._with_lower_peaks(highest)]:
+            self._assign_all(start)
+            if self._fits(highest, lower, limit):
+                self.assign(highest, lower)
+                self._fill_greedily(limit, [g for g in graphs if g is not highest])
+                if (seconds := self._total_seconds()) < least:
+                    best, least = dict(self.assignments), seconds
+        self._assign_all(best)
+
+    def _with_lower_peaks(self, graph: Any) -> Iterator[Assignment]:
+        """Yield the fastest plan at each of a few levels below the present one."""
+        if (now := self.assignments[graph]) is None:
+            return
+        peak = now.cost.peak
+        plans = _thinned(self.demands[graph].others)
+        for plan, cost in sorted(plans, key=lambda pair: pair[1].seconds):
+            if cost.peak < _LOWER * peak and cost.saved_bytes <= now.cost.saved_bytes:
+                peak = cost.peak
+                yield Assignment(plan, cost, now.depths)
+
+    def _total_seconds(self) -> float:
+        return sum(self.seconds(*pair) for pair in self.assignments.items())
+
+    def _assign_all(self, assignments: Mapping[Any, Assignment | None]) -> None:
+        for graph, assignment in assignments.items():
+            self.assign(graph, assignment)
+
+    def _fill_greedily(self, limit: int, graphs: list[Any]) -> None:
         bids = []
         for k, graph in enumerate(graphs):
             demand = self.demands[graph]
