@@ -17,7 +17,7 @@ usage: python3 tools/run.py TASK [ARGUMENTS]
   bench-runs      train unedited scripts under TORCH_MEMORY_BUDGET and a hard limit
   bench-libraries the same for TRL, diffusers and others, with no torch.compile
   bench-cuda      the same for real architectures on a CUDA card
-  bench-peers     compare with checkpoints and Liger there
+  bench-peers     compare with checkpoints, Liger, offloading and tiling there
   bench-start     measure how much longer a budget takes to start there
   bench-finetune  compare the loss curves of distilgpt2 with and without a budget
 """

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 # torch.optim does not keep the name of this module.
 _optimizers = sys.modules[torch.optim.Optimizer.__module__]
 # An eager head is compiled with its loss if its logits take this part of the room. An
-# eager loss holds three tensors of that size, which the blocks would have to do without.
+# eager loss holds three tensors of that size, and the blocks would lose that memory.
 _LARGE = 1 / 32
 
 budget: Budget | None = None
