@@ -21,7 +21,6 @@ import null_gpu
 import torch
 import torch.distributed as dist
 from torch._dynamo.utils import counters
-from torch.cuda._sanitizer import CUDASanitizerDispatchMode
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 from .cuda_models import build, Job
@@ -58,20 +57,6 @@ class Outcome:
     recompute_share: float = 0
     # The error with its notes, if the run ran out of memory.
     error: str = ""
-
-
-class Sanitizer(CUDASanitizerDispatchMode):
-    """PyTorch's own turns compiling off. This sees every kernel but Triton's."""
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, func: Any, types: Any, *args: Any) -> Any:
-        # Asking for the address of lazy logits would compute them.
-        if set(types) - {torch.Tensor, torch.nn.Parameter}:
-            return NotImplemented
-        return super().__torch_dispatch__(func, types, *args)
 
 
 def largest(fits: Callable[[int], bool], guess: int) -> int:
@@ -196,8 +181,11 @@ def main() -> None:
     job, outcome = Job(**json.loads(sys.argv[1])), Outcome()
     total = torch.cuda.get_device_properties().total_memory
     torch.cuda.set_per_process_memory_fraction(min(job.limit * 1e9 / total, 1.0))
-    sanitizer = Sanitizer() if job.sanitize else contextlib.nullcontext()
-    with warnings.catch_warnings(record=True) as caught, sanitizer:
+    with warnings.catch_warnings(record=True) as caught, contextlib.ExitStack() as own:
+        if job.sanitize:
+            from .sanitizer import Sanitizer
+
+            own.enter_context(Sanitizer())
         try:
             train(job, outcome)
         except torch.OutOfMemoryError as error:
