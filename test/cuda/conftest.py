@@ -10,10 +10,11 @@ import torch
 @pytest.fixture(autouse=True)
 def empty_card():
     yield
+    # Ending the budget brings offloaded state back, which needs the room.
+    torch.cuda.set_per_process_memory_fraction(1.0)
     torch.compiler.set_memory_budget(None)
     torch._dynamo.reset()
     gc.collect()
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(1.0)
     torch.cuda.reset_peak_memory_stats()

@@ -1,5 +1,6 @@
 """What the lowest plans have no room for goes to the host."""
 
+import contextlib
 import functools
 from unittest import mock
 
@@ -7,11 +8,9 @@ import pytest
 from cuda_utils import blocks, in_new_process, limit_card, MB, needs_values, Training
 
 import torch
-from benchmarks.cuda_training import Sanitizer
 from torch import nn
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.memory_budget.offload import host
-from torch.cuda._sanitizer import CUDASanitizerErrors
 
 
 # The inputs of 40 blocks take 670 MB, and one block's backward pass 200.
@@ -64,6 +63,37 @@ def test_as_much_state_as_must_goes_to_the_host_and_may_be_resumed():
     assert all(each["exp_avg"].is_cuda for each in run.optimizer.state.values())
 
 
+def with_a_large_weight():
+    """Its state takes 270 MB, so the peak comes when the optimizer fetches that."""
+    model, x = heavy()
+    return nn.Sequential(model, nn.Linear(2048, 16384, device="cuda")), x
+
+
+def test_a_peak_in_the_optimizers_step_leaves_room_for_fragmentation():
+    limit_card(1600 * MB)
+    run = Training(*with_a_large_weight(), 1600 * MB).steps(4)
+    assert run.warnings == []
+    assert run.peak() < 0.93 * 1600 * MB
+
+
+def test_more_state_goes_to_the_host_if_a_part_cannot_be_fetched():
+    def fill_the_card(*_):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                ballast.append(torch.empty(8 * MB, dtype=torch.uint8, device="cuda"))
+
+    def resident():
+        return sum(each["exp_avg"].is_cuda for each in run.optimizer.state.values())
+
+    limit_card(1300 * MB)
+    run, ballast = Training(*heavy(), 1300 * MB).steps(4), []
+    before = resident()
+    run.optimizer.register_step_pre_hook(fill_the_card)
+    run.steps(1)
+    assert ballast
+    assert resident() < before
+
+
 @needs_values
 @pytest.mark.parametrize(
     "make,budget", [(functools.partial(blocks, DEEP), DEEP_BUDGET), (heavy, 1300 * MB)]
@@ -75,6 +105,9 @@ def test_the_losses_are_those_of_no_budget(make, budget):
 
 def races():
     """The sanitizer cannot see Triton's kernels, so the blocks use aot_eager."""
+    # These imports trace every allocation, so other tests must not have them.
+    from benchmarks.sanitizer import Sanitizer
+    from torch.cuda._sanitizer import CUDASanitizerErrors
 
     def forget(copy):
         copy._event = copy._tensors = None

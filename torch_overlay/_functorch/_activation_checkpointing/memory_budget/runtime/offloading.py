@@ -239,8 +239,7 @@ class Offloader(CallObserver):
         for part, coming in zip(parts, [*parts[1:], []]):
             is_away = {x: states.is_on_host(x, state.get(x, {})) for x in part}
             try:
-                for x in part:
-                    states.fetch(x, state.get(x, {}))
+                self._fetch(optimizer, part)
                 with optimizer_state.only(optimizer, part):
                     step(optimizer)
             finally:
@@ -255,9 +254,11 @@ class Offloader(CallObserver):
                         level = self._level() + max(
                             following * size / max(x.nbytes, 1), largest
                         )
-                        if left * size / max(x.nbytes, 1) + size > spare:
+                        to_come = left * size / max(x.nbytes, 1)
+                        if to_come + size > spare or level > room:
                             slack = _SLACK * room
-                        stays = size <= spare - slack and level <= room
+                        # The peak may be that of the passes, or that of this step.
+                        stays = size <= spare - slack and level <= room - slack
                         spare -= size * stays
                     else:
                         stays = not is_away[x] and not (spare < 0 and self.reserve)
@@ -270,6 +271,19 @@ class Offloader(CallObserver):
                         largest = max(largest, away)
                         self._moved += size
                         self._waited_for += 2 * size
+
+    def _fetch(self, optimizer: Any, part: list[torch.Tensor]) -> None:
+        """If fragmentation has taken the room for this state, all other state goes."""
+        states, wanted = self._states, {*map(id, part)}
+        for x in part:
+            try:
+                states.fetch(x, optimizer.state.get(x, {}))
+            except torch.OutOfMemoryError:
+                for other, state in optimizer.state.items():
+                    if id(other) not in wanted and other.device == x.device:
+                        if not states.is_on_host(other, state):
+                            states.offload(state)
+                states.fetch(x, optimizer.state[x])
 
     def _level(self) -> int:
         now = self._device.in_use()
