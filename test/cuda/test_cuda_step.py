@@ -137,6 +137,14 @@ def test_an_odd_vocabulary(shape, is_padded):
     assert torch.cuda.max_memory_reserved() <= 700 * MB
 
 
+def test_the_first_plan_fits_when_there_is_room_for_the_logits_only_once():
+    limit_card(1550 * MB)
+    model, x = language_model(50304)
+    forward = torch.autocast("cuda", torch.bfloat16)(model.float().forward)
+    model.forward = torch.compile(forward)
+    assert Training(model, x, 1550 * MB).steps(2).warnings == []
+
+
 def test_what_cudnn_tries_out_is_not_the_peak_of_a_step():
     class Tuned(nn.Conv1d):
         """The null GPU has no cuDNN, so this allocates for each new shape."""

@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 
 # What a parameter may yet bring: two moments, and an accumulated gradient.
 _STATE_PER_PARAMETER = 3
-# A graph that is the whole model has little to leave room for.
-_WHOLE_MODELS_SHARE = 3 / 4
 # A first block runs once, but what it saves is in the way of all the others. So it is
 # planned as if for this many calls.
 _FIRST_BLOCKS_WEIGHT = 4
@@ -38,8 +36,6 @@ class FirstRequest(NamedTuple):
     # What is in memory now, and what will be beside the graphs once training is going.
     in_use: int
     fixed: int
-    # Whether it goes from the data to a loss, with most of the parameters.
-    is_whole: bool
 
     @classmethod
     def of(
@@ -72,18 +68,20 @@ class FirstRequest(NamedTuple):
         shapes = {str(x.shape) for x in given if not isinstance(x, torch.nn.Parameter)}
         has_loss = any(not x.dim() for x in results)
         is_last = has_loss and shapes.isdisjoint(str(x.shape) for x in results)
-        is_whole = is_last and not shapes and calls == 1
         if is_last or (size and not shapes):
             calls = min(calls, 2 if is_last else _FIRST_BLOCKS_WEIGHT)
         # A model may call one block many times, so what that saves must count.
         calls = max(calls, 1 if is_last else 2)
         held = max(recorder.held_since_snapshot() - offloaded, 0)
-        return cls(calls, snapshot.total + held, fixed_bytes(snapshot) + held, is_whole)
+        return cls(calls, snapshot.total + held, fixed_bytes(snapshot) + held)
 
     def goal_at(self, budget: int) -> Lowest:
-        """Leave half of the room to the graphs and eager code that are yet to come."""
-        share = _WHOLE_MODELS_SHARE if self.is_whole else 1 / 2
-        return Lowest(_rounded(int(share * (budget - self.fixed)), budget), self.calls)
+        """Leave half of the room to the graphs and eager code that are yet to come.
+
+        A whole model needs that too. Its first plan is not checked, and takes up to
+        twice its simulated peak if the backend does not overwrite the logits.
+        """
+        return Lowest(_rounded((budget - self.fixed) // 2, budget), self.calls)
 
     def at(self, budget: int, setting: str) -> PlanRequest:
         room = _rounded(budget - self.in_use, budget)
