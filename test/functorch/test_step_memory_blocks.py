@@ -255,6 +255,28 @@ class TestAutoCompile(TrainingTestCase):
             torch.compiler.set_memory_budget(budget)
             self.assertEqual(type(head(x)) is not torch.Tensor, is_lazy)
 
+    @parametrize("rows", ["all", "some"])
+    @parametrize("has_gradient", [True, False])
+    def test_a_kernel_is_never_handed_lazy_logits(self, rows, has_gradient):
+        def gradient_or_value(metric):
+            with torch.set_grad_enabled(has_gradient):
+                logits = head(x)
+                kinds.append(type(logits))
+                value = metric(logits if rows == "all" else logits[1:])
+            return torch.autograd.grad(value, head.weight) if has_gradient else value
+
+        def metric(y):
+            return y.sin().mean()
+
+        head, x, kinds = nn.Linear(32, WORDS), torch.randn(128, 32), []
+        want = gradient_or_value(metric)
+        torch.compiler.set_memory_budget(50 * 10**6)
+        # Until something has been trained, a head with no gradient is left alone.
+        head(x)
+        got = gradient_or_value(torch.compile(metric, fullgraph=True))
+        self.assertIsNot(kinds[1], torch.Tensor)
+        self.assertEqual(got, want)
+
     def test_a_wide_projection_before_the_blocks_is_no_obstacle(self):
         net = Blocks(6)
         net.blocks.insert(0, nn.Linear(8, 32))

@@ -225,6 +225,10 @@ class LazyTensor(torch.Tensor):
                 self._value.make()
         return self._value.tensor  # type: ignore[return-value]
 
+    def as_plain(self) -> torch.Tensor:
+        """Compute it, and return a view that has memory and passes gradients on."""
+        return self.view_as(self.value)
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -260,21 +264,26 @@ class LazyTensor(torch.Tensor):
             return child(like, lambda x: x)
         return [child(each, lambda x, k=k: x[k]) for k, each in enumerate(like)]  # type: ignore[misc]
 
-    # A compiled function takes it as a wrapper of its value.
-    def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["value"], None
+    # A compiled function takes it as a wrapper of its value, or by as_plain.
+    def __tensor_flatten__(self) -> tuple[list[str], type[LazyTensor]]:
+        return ["value"], type(self)
 
     @staticmethod
-    def __tensor_unflatten__(inner: Any, *_: Any) -> LazyTensor:
+    def __tensor_unflatten__(inner: Any, kind: type[LazyTensor], *_: Any) -> LazyTensor:
         value, x = _Value(), inner["value"]
         value.set(x)
-        return LazyTensor(x, x.device, value)
+        return kind(x, x.device, value)
+
+    def untyped_storage(self) -> Any:
+        # Dynamo cannot trace a wrapper that is an alias of what it wraps.
+        if torch._guards.TracingContext.try_get() is not None:
+            return super().untyped_storage()
+        return _reading("untyped_storage")(self)
 
     numpy, tolist, data_ptr = map(_reading, ("numpy", "tolist", "data_ptr"))
     __array__, __dlpack__ = map(_reading, ("__array__", "__dlpack__"))
     __repr__, __format__ = map(_reading, ("__repr__", "__format__"))  # type: ignore[assignment]
     __reduce_ex__ = _reading("__reduce_ex__")
-    untyped_storage = _reading("untyped_storage")
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.value.clone().requires_grad_(self.requires_grad)

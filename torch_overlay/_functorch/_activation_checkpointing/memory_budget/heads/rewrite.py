@@ -10,6 +10,7 @@ import torch
 from ..graph.sizes import tensors_in
 from ..plan.request import active_compilation, Lowest
 from ..strict import may_fail
+from .lazy_tensor import LazyTensor
 from .ops import value_of
 from .outputs import defer_outputs, graph_results
 from .selections import move_selections, wide_matmuls
@@ -27,6 +28,32 @@ log = logging.getLogger(__name__)
 
 # Logits are left as they are if they take less than this part of a first request.
 _SMALL = 1 / 8
+
+
+def with_plain_inputs(
+    backend: Callable[..., Any], module: fx.GraphModule, inputs: list[Any]
+) -> Callable[..., Any]:
+    """Compile a graph so that any lazy input is computed before it is called.
+
+    Dynamo may trace it as a plain tensor, as it does if it needs a gradient. A kernel
+    would then read its memory, of which it has none.
+    """
+    places = [
+        k
+        for k, x in enumerate(map(value_of, module.graph.find_nodes(op="placeholder")))
+        if isinstance(x, torch.Tensor)
+        and not isinstance(x, (LazyTensor, torch.nn.Parameter))
+    ]
+    function = backend(module, inputs)
+
+    def run(*args: Any) -> Any:
+        given = [*args]
+        for k in places:
+            if isinstance(given[k], LazyTensor):
+                given[k] = given[k].as_plain()
+        return function(*given)
+
+    return run
 
 
 class HeadRewriter:

@@ -31,6 +31,8 @@ tracker = CallTracker()
 # While a whole run has a budget or is measured, this is given each new graph with its
 # backend, module and inputs. It returns the backend to use, and the first request.
 follow: Callable[..., tuple[Backend, PlanRequest | None]] | None = None
+# While a whole run has a budget, this compiles the graphs that are not followed.
+compile_unplanned: Callable[[Backend, fx.GraphModule, list[Any]], Any] | None = None
 
 
 def under_budget(backend: Backend) -> Backend:
@@ -72,6 +74,8 @@ def _compile(backend: Backend, module: fx.GraphModule, inputs: list[Any]) -> Any
     # A graph that only prepares data says nothing of the device that is trained on.
     is_model = follow and any(isinstance(x, torch.nn.Parameter) for x in tensors)
     if compile_id is None or not (is_model or any(x.requires_grad for x in tensors)):
+        if compile_unplanned is not None:
+            return compile_unplanned(backend, module, inputs)
         return backend(module, inputs)
 
     # torch.compile has wrapped it, unless it is Inductor.

@@ -21,7 +21,7 @@ from ..blocks.backend import AutoBackend
 from ..blocks.compiler import AutoCompiler
 from ..device.lookup import device_of, likely_device
 from ..heads import borrowed, lazy_tensor
-from ..heads.rewrite import HeadRewriter
+from ..heads.rewrite import HeadRewriter, with_plain_inputs
 from ..runtime import out_of_memory
 from ..runtime.controller import BudgetController
 from ..runtime.limit import Limit
@@ -71,6 +71,7 @@ def set_memory_budget(setting: object, name: str = "The memory budget") -> None:
         _hooks.close()
     budget, controller, auto_compiler, _hooks = new, None, None, None
     compiler.follow, compiler.tracker = None, CallTracker()
+    compiler.compile_unplanned = None if new is None else with_plain_inputs
     if new is not None:
         _hook().enter_context(out_of_memory.noting(_explain_out_of_memory))
         _hook().callback(borrowed.stop_watching)
@@ -163,6 +164,8 @@ def _follow(
         )
     if first and graph.is_shared and config.activation_peak_memory_split_rows:
         backend = HeadRewriter(backend, copy_of, config.activation_memory_lazy_outputs)
+    if first:
+        backend = functools.partial(with_plain_inputs, backend)
     return backend, first
 
 
