@@ -13,7 +13,7 @@ from torch.cuda._sanitizer import CUDASanitizerDispatchMode
 
 
 class Sanitizer(CUDASanitizerDispatchMode):
-    """PyTorch's own turns compiling off. This sees every kernel but Triton's."""
+    """Unlike its base class, it leaves compiling on. It cannot see Triton kernels."""
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
