@@ -34,6 +34,16 @@ def test_saved_tensors_go_to_the_host():
     assert "to the host" in str(report)
 
 
+def test_a_step_that_offloads_does_not_walk_the_allocators_blocks():
+    run = Training(*blocks(DEEP), DEEP_BUDGET).steps(6)
+    report = torch.compiler.memory_report()
+    assert report.is_final and report.host_bytes
+    name = "_cuda_memorySnapshot"
+    with mock.patch.object(torch._C, name, wraps=getattr(torch._C, name)) as snapshot:
+        run.steps(1)
+    assert snapshot.call_count == 0
+
+
 def test_a_run_that_fits_moves_nothing():
     Training(*blocks(DEEP), 1500 * MB).steps(3)
     assert torch.compiler.memory_report().pinned_bytes == 0

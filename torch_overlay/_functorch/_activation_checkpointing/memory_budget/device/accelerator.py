@@ -14,7 +14,7 @@ import torch
 
 from . import peaks, workspace_formulas
 from .base import AllocationEvent, Device, KernelMemory, Meter, Reading
-from .expandable_segments import ExpandableSegments, native_settings
+from .expandable_segments import ExpandableSegments, has_native_allocator
 
 
 if TYPE_CHECKING:
@@ -147,7 +147,7 @@ class Cuda(Accelerator):
             super().release_cache()
 
     def has_private_pools(self) -> bool:
-        return native_settings(self.where) is not None and any(
+        return has_native_allocator(self.where) and any(
             segment["device"] == self.where.index and any(segment["segment_pool_id"])
             for segment in torch.cuda.memory_snapshot()
         )
@@ -191,7 +191,7 @@ class AcceleratorMeter(Meter):
         return Reading(now.allocated, *peak)
 
     def start_trace(self) -> None:
-        is_native = native_settings(self._device.where) is not None
+        is_native = has_native_allocator(self._device.where)
         if is_native and not torch._C._cuda_isHistoryEnabled():
             torch.cuda.memory._record_memory_history(
                 context="alloc", stacks="python", max_entries=_TRACE_ENTRIES

@@ -21,7 +21,7 @@ class ExpandableSegments:
     def __init__(self, device: torch.device) -> None:
         # The user's settings, if we have added to them.
         self._original: str | None = None
-        settings = native_settings(device)
+        settings = _native_settings(device)
         # The other allocator, cudaMallocAsync, maps pages by itself.
         self.is_on = settings is None or settings["expandable_segments"]
         if settings is None or self.is_on or sys.platform != "linux":
@@ -45,7 +45,7 @@ class ExpandableSegments:
     def restore(self) -> None:
         if self._original is None:
             return
-        settings = native_settings(self._device)
+        settings = _native_settings(self._device)
         if settings and settings["PYTORCH_CUDA_ALLOC_CONF"] == self._with(True):
             _configure(self._with(False))
             _configure(self._original)
@@ -57,11 +57,14 @@ class ExpandableSegments:
         return ",".join(filter(None, parts))
 
 
-def native_settings(device: torch.device) -> dict[str, Any] | None:
-    """Return the settings of CUDA's default allocator, if that is the one in use."""
-    if device.type != "cuda" or not has_statistics(device):
-        return None
-    if torch.cuda.get_allocator_backend() != "native":
+def has_native_allocator(device: torch.device) -> bool:
+    """Whether CUDA's default allocator is the one in use."""
+    is_cached = device.type == "cuda" and has_statistics(device)
+    return is_cached and torch.cuda.get_allocator_backend() == "native"
+
+
+def _native_settings(device: torch.device) -> dict[str, Any] | None:
+    if not has_native_allocator(device):
         return None
     settings: dict[str, Any] = torch.cuda.memory._snapshot()["allocator_settings"]
     return settings

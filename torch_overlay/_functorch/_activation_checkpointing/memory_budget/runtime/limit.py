@@ -42,10 +42,14 @@ class Limit:
 
     def update(self) -> None:
         """Allow for what libraries and other processes have taken of a card."""
+        self._fragmentation: float | None = None
         if self._device.is_accelerator:
             self.reserved = min(self.asked, self._device.capacity(0)[0])
 
     def margin(self, snapshot: MemorySnapshot) -> int:
         """Return what a new plan should leave unused, for fragmentation."""
+        # Finding it out walks all of the allocator's blocks, and every pass may ask.
+        if self._fragmentation is None:
+            self._fragmentation = self._device.fragmentation()
         varying = self.reserved - snapshot.parameters - snapshot.optimizer_state
-        return int(self._device.fragmentation() * max(varying, 0))
+        return int(self._fragmentation * max(varying, 0))
