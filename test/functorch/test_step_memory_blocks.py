@@ -277,6 +277,19 @@ class TestAutoCompile(TrainingTestCase):
         self.assertIsNot(kinds[1], torch.Tensor)
         self.assertEqual(got, want)
 
+    def test_lazy_logits_may_outlive_the_budget(self):
+        def metric(y):
+            return y.sin().mean()
+
+        head, x = nn.Linear(32, WORDS), torch.randn(128, 32)
+        want = torch.autograd.grad(metric(head(x)), head.weight)
+        torch.compiler.set_memory_budget(50 * 10**6)
+        logits = head(x)
+        torch.compiler.set_memory_budget(None)
+        self.assertIsNot(type(logits), torch.Tensor)
+        value = torch.compile(metric, fullgraph=True)(logits)
+        self.assertEqual(torch.autograd.grad(value, head.weight), want)
+
     def test_a_wide_projection_before_the_blocks_is_no_obstacle(self):
         net = Blocks(6)
         net.blocks.insert(0, nn.Linear(8, 32))

@@ -35,6 +35,8 @@ _FACTORIES = (aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full)
 
 # Each is given the script's line and the output's bytes, before an output is computed.
 read_observers: list[Callable[[str, int], None]] = []
+# The lazy tensors that exist, by their ids.
+alive: weakref.WeakValueDictionary[int, LazyTensor] = weakref.WeakValueDictionary()
 
 
 class _Value:
@@ -209,6 +211,7 @@ class LazyTensor(torch.Tensor):
             device=where,
         )
         self._like, self._value = like, value
+        alive[id(self)] = self
         return self  # type: ignore[no-any-return]
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

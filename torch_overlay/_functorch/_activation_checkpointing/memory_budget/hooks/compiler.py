@@ -31,16 +31,17 @@ tracker = CallTracker()
 # While a whole run has a budget or is measured, this is given each new graph with its
 # backend, module and inputs. It returns the backend to use, and the first request.
 follow: Callable[..., tuple[Backend, PlanRequest | None]] | None = None
-# While a whole run has a budget, this compiles the graphs that are not followed.
-compile_unplanned: Callable[[Backend, fx.GraphModule, list[Any]], Any] | None = None
+# Once a whole run has had a budget, this wraps every backend, for lazy tensors' sake.
+wrap_backend: Callable[[Backend], Backend] | None = None
 
 
 def under_budget(backend: Backend) -> Backend:
     """Return what Dynamo should call in place of backend."""
-    has_budget = follow or config.activation_peak_memory_budget is not None
-    if has_budget and not is_in_loop.get():
-        return functools.partial(_compile, backend)
-    return backend
+    if is_in_loop.get():
+        return backend
+    if follow or config.activation_peak_memory_budget is not None:
+        backend = functools.partial(_compile, backend)
+    return wrap_backend(backend) if wrap_backend else backend
 
 
 def on_inference_graph(module: fx.GraphModule) -> PlanRecord | None:
@@ -74,8 +75,6 @@ def _compile(backend: Backend, module: fx.GraphModule, inputs: list[Any]) -> Any
     # A graph that only prepares data says nothing of the device that is trained on.
     is_model = follow and any(isinstance(x, torch.nn.Parameter) for x in tensors)
     if compile_id is None or not (is_model or any(x.requires_grad for x in tensors)):
-        if compile_unplanned is not None:
-            return compile_unplanned(backend, module, inputs)
         return backend(module, inputs)
 
     # torch.compile has wrapped it, unless it is Inductor.

@@ -71,8 +71,8 @@ def set_memory_budget(setting: object, name: str = "The memory budget") -> None:
         _hooks.close()
     budget, controller, auto_compiler, _hooks = new, None, None, None
     compiler.follow, compiler.tracker = None, CallTracker()
-    compiler.compile_unplanned = None if new is None else with_plain_inputs
     if new is not None:
+        compiler.wrap_backend = _for_lazy_inputs
         _hook().enter_context(out_of_memory.noting(_explain_out_of_memory))
         _hook().callback(borrowed.stop_watching)
         for name, hook in (
@@ -164,9 +164,14 @@ def _follow(
         )
     if first and graph.is_shared and config.activation_peak_memory_split_rows:
         backend = HeadRewriter(backend, copy_of, config.activation_memory_lazy_outputs)
-    if first:
-        backend = functools.partial(with_plain_inputs, backend)
     return backend, first
+
+
+def _for_lazy_inputs(backend: Backend) -> Backend:
+    """The script may hold a lazy tensor for longer than the budget is set."""
+    if budget is None and not lazy_tensor.alive:
+        return backend
+    return functools.partial(with_plain_inputs, backend)
 
 
 def _is_large(size: int, weight: torch.Tensor) -> bool:
