@@ -1,6 +1,7 @@
 """A budget for the whole step bounds what the allocator reserves."""
 
 import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -25,6 +26,8 @@ from torch._functorch._activation_checkpointing.memory_budget.runtime.limit impo
 from torch._functorch._activation_checkpointing.memory_budget.runtime.sharing import (
     BudgetSharing,
 )
+from torch._inductor.runtime.runtime_utils import cache_dir
+from torch._inductor.utils import fresh_cache
 
 
 def assert_fits_and_predicts(run, budget):
@@ -105,6 +108,18 @@ def test_first_plans_that_only_just_fit_are_not_replaced():
         run = Training(*compiled_blocks(8), 1300 * MB).steps(3)
     assert (run.warnings, spy.call_count) == ([], 0)
     assert torch.compiler.memory_report().is_final
+
+
+def test_a_second_plan_finds_kernels_in_tritons_cache():
+    with fresh_cache():
+        Training(*compiled_blocks(12), 2000 * MB).steps()
+        folder = Path(cache_dir())
+        texts = [file.read_text() for file in folder.glob("*/*.py")]
+        built = {file.read_text() for file in folder.rglob("*.ttir")}
+    # Inductor writes a file for each use of a kernel, which Triton's output names.
+    kernels = [x for x in texts if "@triton.jit" in x and "def call(" not in x]
+    sources = {re.search(r'loc\("(.*?\.py)"', text)[1] for text in built}
+    assert 0 < len(sources) < 0.8 * len(kernels)
 
 
 def test_cuda_graphs():

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TYPE_CHECKING
 from weakref import WeakKeyDictionary
@@ -80,7 +81,7 @@ def _if_binding(rule: Callable[..., bool]) -> Callable[..., bool]:
 
 @dataclass
 class Constraints:
-    """Each method answers one of Inductor's hooks: whether a move is ruled out."""
+    """Each method answers one of Inductor's hooks, mostly by ruling out a move."""
 
     # If not, the graph is compiled just as it would be with no budget.
     is_binding: bool
@@ -148,6 +149,13 @@ class Constraints:
     def frees_at_once(self) -> bool:
         """Whether a dead buffer is freed, and not kept for reuse by a later kernel."""
         return True
+
+    def triton_name(self, name: str) -> str:
+        """Leave out a kernel's number, which is part of Triton's cache key.
+
+        The plans of one graph have many kernels in common, at different places.
+        """
+        return re.sub(r"_\d+$", "", name)
 
     def generated(self, lowering: GraphLowering, code: Any) -> None:
         try:
