@@ -158,6 +158,17 @@ class TestCosts(PeakTestCase):
         recurrent = OpCall.of(aten._cudnn_rnn.default, args, {}, None, Sizes())
         self.assertEqual(op_costs.flops(recurrent), 2 * 15 * 32 * 24)
 
+    def test_attention_with_grouped_queries_needs_no_formula(self):
+        query, key = torch.empty(2, 8, 32, 16), torch.empty(2, 2, 64, 16)
+        matmul = 2 * (2 * 8) * 32 * 64 * 16
+        for op, args, matmuls in (
+            (aten._scaled_dot_product_flash_attention, (), 2),
+            (aten._scaled_dot_product_flash_attention_backward, (query,), 5),
+        ):
+            call = OpCall.of(op.default, (*args, query, key, key), {}, None, Sizes())
+            with failing_flop_formula(op):
+                self.assertEqual(op_costs.flops(call), matmuls * matmul)
+
     def test_only_profile_reads_a_clock_and_it_times_every_op(self):
         nodes = nodes_of(lambda x: (x @ x).sin().sin().sum(0), torch.randn(8, 8))
         timer = mock.Mock(wraps=kernels.measure_seconds)

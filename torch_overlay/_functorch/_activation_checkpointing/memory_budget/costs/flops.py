@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 
 log = logging.getLogger(__name__)
-aten = torch.ops.aten
 
 # Ops that multiply matrices, but have no formula in some releases, by their names.
 _MATMULS = ("_mm", "_mm_v2", "addbmm", "mv", "dot", "_trilinear", "_cdist_forward")
@@ -28,12 +27,9 @@ _RECURRENT = ("_cudnn_rnn", "miopen_rnn", "mkldnn_rnn_layer", "_lstm_mps")
 
 def flops(call: OpCall) -> int:
     op, registry = call.packet, flop_counter.flop_registry
-    if op is aten._scaled_dot_product_flash_attention_for_cpu and op not in registry:
-        op = aten._scaled_dot_product_flash_attention
-    if getattr(op, "__name__", "") == "flex_attention":
-        # The mask is data, so it is taken to hide nothing.
-        query, key, value = (x.shape for x in call.inputs[:3])
-        return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+    name = getattr(op, "__name__", "")
+    if name == "flex_attention" or name.startswith("_scaled_dot_product"):
+        return _attention_flops(call, is_backward=name.endswith("backward"))
     if op in registry:
         try:
             with _disable_current_modes():
@@ -45,7 +41,6 @@ def flops(call: OpCall) -> int:
                 raise
             log.debug("The FLOP formula of %s failed", call.op, exc_info=True)
             return guess_flops(call)
-    name = getattr(op, "__name__", "")
     if call.is_builtin and name in _RECURRENT:
         # Every weight meets every row of the input once.
         x, weights = call.inputs[0], [w for w in call.inputs[1:] if len(w.shape) == 2]
@@ -59,6 +54,14 @@ def guess_flops(call: OpCall) -> int:
     """Take each result to sum products along the first operand's last axis."""
     depth = next((x.shape[-1] for x in call.inputs if x.shape), 1)
     return 2 * depth * sum(x.numel for x in call.results)
+
+
+def _attention_flops(call: OpCall, is_backward: bool) -> int:
+    """Older releases' formulas refuse grouped queries. No mask is taken to save work."""
+    query, key, value = (x.shape for x in call.inputs[is_backward:][:3])
+    # The backward pass computes the scores again, and then four gradients.
+    width = 3 * query[-1] + 2 * value[-1] if is_backward else query[-1] + value[-1]
+    return 2 * math.prod(query[:-1]) * key[-2] * width
 
 
 def _on_meta(x: Operand) -> torch.Tensor:
