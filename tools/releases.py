@@ -108,12 +108,14 @@ def check_release(
     return passed and is_same
 
 
-def check_concerns(environment: Environment, release: str, jobs: str) -> bool:
+def check_concerns(
+    environment: Environment, release: str, jobs: str, names: list[str]
+) -> bool:
     """Each concern's tests must fail without it, and pass with only it."""
     patch_set, results = PatchSet(), []
     version = parse_version(release)
     for lead in patch_set.for_release(version):
-        if lead.concern != lead.name:
+        if lead.concern != lead.name or lead.name not in names:
             continue
         patches = patch_set.with_requirements(lead.name, version)
         added = [path for p in patches if p.concern == lead.name for path in p.adds]
@@ -138,6 +140,15 @@ def main() -> int:
         action="store_true",
         help="test each concern alone and absent (default: on the newest release)",
     )
+    concerns = [*dict.fromkeys(patch.concern for patch in patch_set.patches)]
+    parser.add_argument(
+        "--concerns",
+        nargs="+",
+        choices=concerns,
+        default=concerns,
+        metavar="CONCERN",
+        help="for --each-concern (default: all)",
+    )
     parser.add_argument(
         "--quick",
         action="store_true",
@@ -146,7 +157,8 @@ def main() -> int:
     args = parser.parse_args()
     check: Callable[[Environment, str, str], bool]
     if args.each_concern:
-        check, releases = check_concerns, args.releases or known[-1:]
+        check = functools.partial(check_concerns, names=args.concerns)
+        releases = args.releases or known[-1:]
         print("| Concern | Without it, to the first failure | With it alone |")
     else:
         check = functools.partial(check_release, selection=("-k", QUICK) * args.quick)

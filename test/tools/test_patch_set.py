@@ -197,6 +197,33 @@ def test_each_concern_applies_with_only_what_it_requires(tmp_path, git, concern)
     assert set(lead.adds) <= set(contents(repository))
 
 
+def imported_files(path):
+    """Yield each file that loading this one may load, whether or not it exists."""
+    pending = ast.parse(PATCH_SET.home_of(path).read_text()).body
+    folder = path.split("/")[:-1]
+    modules = [folder]
+    for node in pending:
+        # Tests import under a with. Imports under an if or a def do not run here.
+        if isinstance(node, ast.With):
+            pending += node.body
+        elif isinstance(node, ast.ImportFrom):
+            start = folder[: len(folder) + 1 - node.level] if node.level else []
+            module = [*start, *filter(None, (node.module or "").split("."))]
+            modules += [[*folder, *module], *([*module, x.name] for x in node.names)]
+    for module in modules:
+        for end in range(1, len(module) + 1):
+            yield from ("/".join(module[:end]) + x for x in (".py", "/__init__.py"))
+
+
+@pytest.mark.parametrize("concern", CONCERNS)
+def test_each_concern_imports_only_what_it_requires(concern):
+    patches = PATCH_SET.with_requirements(concern, NEWEST)
+    absent = {path for patch in PATCH_SET.patches for path in patch.adds}
+    absent -= {path for patch in patches for path in patch.adds}
+    for path in (x for p in patches if p.concern == concern for x in p.adds):
+        assert not absent.intersection(imported_files(path)), path
+
+
 def test_the_stacks_apply_one_on_another(tmp_path, git, capsys):
     repository = stock_repository(tmp_path / "repository", git)
     sizes = []
