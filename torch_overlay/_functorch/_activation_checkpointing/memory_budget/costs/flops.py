@@ -57,7 +57,7 @@ def guess_flops(call: OpCall) -> int:
 
 
 def _attention_flops(call: OpCall, is_backward: bool) -> int:
-    """Older releases' formulas refuse grouped queries. No mask is taken to save work."""
+    """Older releases refuse to count grouped queries. This ignores any mask."""
     query, key, value = (x.shape for x in call.inputs[is_backward:][:3])
     # The backward pass computes the scores again, and then four gradients.
     width = 3 * query[-1] + 2 * value[-1] if is_backward else query[-1] + value[-1]
