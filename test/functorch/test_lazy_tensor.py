@@ -129,7 +129,7 @@ class TestLazyOutputs(BudgetTestCase):
     def setUp(self):
         super().setUp()
         torch._dynamo.reset()
-        self.addCleanup(lambda: borrowed.stop_watching())
+        self.addCleanup(borrowed.stop_watching)
 
     def script(self, net, forward, seed):
         """Handle, read and edit the logits at random points of two steps."""

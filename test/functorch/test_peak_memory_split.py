@@ -227,9 +227,11 @@ class TestSplitting(PeakTestCase):
 
         tokens = torch.randint(2047, (rows,))
         run = split_run(LanguageModel(0, 2047), 0.5 * LOGITS, "inductor")
+        # What it asks differs between releases.
+        names = "check_device has_triton has_triton_for_device _pad_pass_measured"
+        answers = dict.fromkeys(names.split(), lambda *_: True)
         with (
-            mock.patch.object(pad_mm, "check_device", return_value=True),
-            mock.patch.object(pad_mm, "has_triton", return_value=True),
+            mock.patch.multiple(pad_mm, create=True, **answers),
             torch._inductor.config.patch(force_shape_pad=True),
             mock.patch.object(loop, "_compiled", wraps=loop._compiled) as body,
         ):

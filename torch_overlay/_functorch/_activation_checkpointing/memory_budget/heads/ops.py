@@ -36,6 +36,8 @@ _NAMES = {
     for function in (getattr(owner, name, None), getattr(owner, f"__{name}__", None))
     if callable(function) and not isinstance(function, (type, torch.dtype))
 }
+# Newer releases trace these two attributes as ops.
+_NAMES |= {torch.ops.aten.numpy_T: "T", torch.ops.aten.mT: "mT"}
 
 
 def name_of(target: Any, args: Sequence[Any] = ()) -> str:
