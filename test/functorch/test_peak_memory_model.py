@@ -100,6 +100,13 @@ class TestGraphModel(PeakTestCase):
                 graph.placeholder("x").meta["nn_module_stack"] = {"": (path, None)}
             self.assertEqual([*map(ModulePaths(graph).of, graph.nodes)], expected)
 
+    def test_a_librarys_own_module_counts_as_its_caller(self):
+        graph = torch.fx.Graph()
+        paths = "L['net'].attention", "G['__import_library_dot_llama'].rotate"
+        node = graph.placeholder("x")
+        node.meta["nn_module_stack"] = {path: (path, None) for path in paths}
+        self.assertEqual(ModulePaths(graph).of(node), "attention")
+
 
 if __name__ == "__main__":
     run_tests()

@@ -31,7 +31,9 @@ class ModulePaths:
 
 def _parts(node: fx.Node) -> list[str]:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    if not stack:
+    # A library may wrap a function in a module of its own, which is not the model's.
+    paths = [path for path, _ in (stack or {}).values() if "__import_" not in path]
+    if not paths:
         return []
-    path = re.sub(r"\[slice\(.*?\)\]", "", next(reversed(stack.values()))[0])
+    path = re.sub(r"\[slice\(.*?\)\]", "", paths[-1])
     return [part for part in re.findall(r"[\w-]+", path) if part not in _PLUMBING]
