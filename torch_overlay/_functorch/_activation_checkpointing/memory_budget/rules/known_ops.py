@@ -21,6 +21,15 @@ if TYPE_CHECKING:
 
 
 CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+# These update their running statistics, though their schemas do not say so.
+UNDECLARED_MUTATIONS = tuple(
+    getattr(torch.ops.aten, name).default
+    for name in (
+        *("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"),
+        *("batch_norm_update_stats", "batch_norm_gather_stats"),
+        "batch_norm_gather_stats_with_counts",
+    )
+)
 
 _TAGGED_NAMESPACES = ("aten", "prims", "rngprims", "inductor", "memory_budget")
 # These draw from the default generator, but lack the tag.
@@ -39,11 +48,11 @@ _GROUP_ARGUMENTS = ("group_name", "process_group")
 def is_random(node: fx.Node) -> bool:
     """Whether it is known to draw random numbers."""
     if isinstance(node.target, torch._ops.HigherOrderOperator):
-        return any(map(_is_seeded, node.args)) or any(
+        return any(map(is_seeded, node.args)) or any(
             map(is_random, wrapped_nodes(node))
         )
     # Attention is tagged as seeded even without dropout.
-    return _is_seeded(node.target) and arguments_of(node).get("dropout_p", 1) != 0
+    return is_seeded(node.target) and arguments_of(node).get("dropout_p", 1) != 0
 
 
 def is_unknown(node: fx.Node) -> bool:
@@ -81,7 +90,7 @@ def arguments_of(node: fx.Node) -> dict[str, Any]:
     return defaults | dict(zip(defaults, node.args)) | dict(node.kwargs)
 
 
-def _is_seeded(op: object) -> bool:
+def is_seeded(op: object) -> bool:
     return isinstance(op, torch._ops.OpOverload) and (
         torch.Tag.nondeterministic_seeded in op.tags or op.name() in _UNTAGGED_DRAWS
     )

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ..graph.joint import is_checkpointed, viewed_node, with_views, wrapped_nodes
 from .editable import EditableTensors
-from .known_ops import is_collective
+from .known_ops import is_collective, UNDECLARED_MUTATIONS
 from .overwritten_inputs import overwritten_inputs, writes_to
 
 
@@ -32,13 +32,6 @@ aten = torch.ops.aten
 
 # Finite, so that a cut exists even where a checkpoint region leaves no other way.
 _LAST_RESORT = 1 << 80
-# They update running statistics, though their schemas do not say so.
-_UNDECLARED_MUTATIONS = (
-    *(aten.native_batch_norm.default, aten.cudnn_batch_norm.default),
-    *(aten.miopen_batch_norm.default, aten.batch_norm_update_stats.default),
-    *(aten.batch_norm_gather_stats.default,),
-    *(aten.batch_norm_gather_stats_with_counts.default,),
-)
 
 
 class RecomputeRules:
@@ -210,7 +203,7 @@ def _has_side_effects(node: fx.Node, may_rerun_collectives: bool) -> bool:
         return False
     if is_collective(node.target):
         return not may_rerun_collectives
-    return node.target._schema.is_mutable or node.target in _UNDECLARED_MUTATIONS
+    return node.target._schema.is_mutable or node.target in UNDECLARED_MUTATIONS
 
 
 def _is_tuple(node: fx.Node) -> bool:

@@ -1,0 +1,166 @@
+"""Keeps the closed stretches of a tape within their allowance."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import weakref
+from typing import NamedTuple, TYPE_CHECKING
+
+from .schedule import choose_drops, choose_joins, Extent, Item, LOWEST
+from .values import UNRECORDED
+
+
+if TYPE_CHECKING:
+    from ..device.base import Device
+    from .activations import Activation
+    from .stretch import Stretch
+
+
+# Far more than any device has, so that before a step is measured no replay fits.
+_UNKNOWN = 2**60
+
+
+class _Candidate(NamedTuple):
+    density: float
+    position: int
+    order: int
+    item: Item
+    activations: list[weakref.ref[Activation]]
+
+
+class Holdings:
+    """It keeps nothing alive: a graph that the script lets go of is freed at once."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self.allowance = device, LOWEST
+        # The position at which the present batch began.
+        self.origin = 0
+        self._stretches: list[weakref.ref[Stretch]] = []
+        # The activations that the script can still reach, and those that it cannot.
+        self._in_use: list[weakref.ref[Activation]] = []
+        self._candidates: list[_Candidate] = []
+        self._order = itertools.count()
+        # Of the whole run.
+        self.dropped_bytes = 0
+
+    @property
+    def stretches(self) -> list[Stretch]:
+        found = [ref() for ref in self._stretches]
+        return [x for x in found if x is not None and x.activation_refs]
+
+    @property
+    def held_bytes(self) -> int:
+        return sum([x.held_bytes for x in self.stretches])
+
+    def begin_batch(self, position: int) -> None:
+        self.origin, stretches = position, self.stretches
+        self._stretches = [*map(weakref.ref, stretches)]
+        self._candidates = [x for x in self._candidates if _alive(x.activations)]
+        for stretch in stretches:
+            stretch.count()
+
+    def add(self, stretch: Stretch) -> None:
+        if stretch.activation_refs:
+            stretch.release_costly_sources()
+            stretch.estimate(self._device)
+            stretch.count()
+            self._stretches.append(weakref.ref(stretch))
+            self._in_use += stretch.activation_refs
+
+    def stretch_of(self, position: int) -> Stretch | None:
+        for ref in reversed(self._stretches):
+            if (x := ref()) is not None and x.activation_refs and x.start <= position:
+                return x if position < x.end else None
+        return None
+
+    def adopt(self, activation: Activation) -> None:
+        """A later op has saved a result of a stretch that is closed."""
+        self._in_use.append(weakref.ref(activation))
+        activation.stretch.count()
+
+    def fit(self, position: int, spared: Stretch | None = None) -> float:
+        """Hold no more than is allowed at position, and return the bytes still over.
+
+        spared is about to be differentiated, so to drop any of it would gain nothing.
+        """
+        room = self.allowance.room_at(position - self.origin)
+        while (excess := self.held_bytes - room) > 0:
+            self._find_candidates(spared)
+            if not (self._drop(excess) or self._join(excess, spared)):
+                break
+        return excess
+
+    def _find_candidates(self, spared: Stretch | None) -> None:
+        in_use, by_op = [], dict[int, list["Activation"]]()
+        for ref in self._in_use:
+            if (x := ref()) is None or x.value not in x.stretch.seconds:
+                continue
+            if x.stretch is not spared and may_drop(x):
+                by_op.setdefault(x.value.position, []).append(x)
+            elif x.value.is_current:
+                in_use.append(ref)
+        self._in_use = in_use
+        # An op that runs again makes all of its results, so they go together.
+        for position, group in by_op.items():
+            seconds = group[0].stretch.seconds[group[0].value]
+            if size := sum([x.value.size for x in group]):
+                item, refs = Item(seconds, size), [*map(weakref.ref, group)]
+                new = _Candidate(item.density, position, next(self._order), item, refs)
+                bisect.insort(self._candidates, new)
+
+    def _drop(self, excess: float) -> bool:
+        places = choose_drops([x.item for x in self._candidates], excess)
+        for place in reversed(places):
+            for x in _alive(self._candidates.pop(place).activations):
+                if may_drop(x):
+                    x.drop()
+                    x.stretch.held_bytes -= x.value.size
+                    self.dropped_bytes += x.value.size
+        return bool(places)
+
+    def _join(self, excess: float, spared: Stretch | None) -> bool:
+        stretches, extents, gradients = self.stretches, [], 0
+        for earlier, x in zip([None, *stretches], stretches):
+            gradients += x.gradient_bytes
+            spare = self.allowance.spare_at(x.end - 1 - self.origin, gradients - _UNKNOWN)
+            boundary = None if x is spared else _boundary(earlier, x)
+            extents.append(Extent(x.held_bytes, x.full_bytes, spare, boundary))
+        places = choose_joins(extents, excess)
+        for place in places:
+            stretches[place - 1].absorb(stretches[place])
+            stretches[place - 1].count()
+        return bool(places)
+
+
+def may_drop(x: Activation) -> bool:
+    """Whether a replay would give the same bytes, and to drop them would free them."""
+    value, stretch = x.value, x.stretch
+    return (
+        value.position != UNRECORDED
+        and value.snapshot() is None
+        and x.last_use <= stretch.end
+        and value in stretch.seconds
+        and x.is_intact
+        and x.is_sole_holder()
+    )
+
+
+def _boundary(earlier: Stretch | None, later: Stretch) -> Item | None:
+    if earlier is None or earlier.end != later.start or later.starts_a_unit:
+        return None
+    if not (earlier.ops and later.ops):
+        return None
+    passed = [
+        value
+        for value in later.handed_on
+        if value.position >= earlier.start and (snapshot := value.snapshot())
+        if snapshot.last_read < later.end and snapshot.first_read >= later.start
+    ]
+    size = sum([value.size for value in passed])
+    seconds = sum([earlier.seconds.get(value, 0) for value in passed])
+    return Item(seconds, size) if size else None
+
+
+def _alive(refs: list[weakref.ref[Activation]]) -> list[Activation]:
+    return [x for ref in refs if (x := ref()) is not None]

@@ -1,0 +1,151 @@
+"""Decides what a tape holds. All of it is a pure function of sizes and estimated times.
+
+A position counts the ops that have been recorded since a batch began. It does not
+depend on the plan, and hardly on the batch's size, so one step's measurements hold for
+the next.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+import math
+from typing import NamedTuple, TYPE_CHECKING
+
+from ...solver.fast import solve_knapsack
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+
+
+# The knapsack is solved for so many items on each side of the one at which a greedy
+# choice would stop, with sizes rounded to this part of their total.
+_CORE, _RESOLUTION = 6, 256
+
+
+class Item(NamedTuple):
+    """The saved results of one op. To keep size bytes saves so many seconds."""
+
+    seconds: float
+    size: int
+
+    @property
+    def density(self) -> float:
+        return self.seconds / self.size
+
+
+def choose_drops(items: Sequence[Item], excess: float) -> list[int]:
+    """Return the places of the items to drop, to free excess bytes in the least time.
+
+    items are in order of density. Far from the greedy choice's last item the best
+    choice agrees with it, so only those near it go to the solver.
+    """
+    totals = [*itertools.accumulate(x.size for x in items)]
+    if not items or excess >= totals[-1]:
+        return [*range(len(items))]
+    last = bisect.bisect_left(totals, excess)
+    first = max(last - _CORE, 0)
+    core = tuple(items[first : last + 1 + _CORE])
+    keep = totals[first + len(core) - 1] - excess
+    unit = -(-sum(x.size for x in core) // _RESOLUTION)
+    dropped = _solve(core, unit, int(keep // unit))
+    return [*range(first), *(first + k for k in dropped)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _solve(core: tuple[Item, ...], unit: int, capacity: int) -> list[int]:
+    sizes = [-(-x.size // unit) for x in core]
+    _, _, dropped = solve_knapsack(sizes, [x.seconds for x in core], capacity, scale=1)
+    return sorted(dropped)
+
+
+class Extent(NamedTuple):
+    """The bytes of one stretch, for deciding whether to join it to the one before."""
+
+    held: int
+    # Once it has been replayed.
+    full: int
+    # What the rest of the step leaves of the budget at that time.
+    spare: float
+    # The sources that the stretch before it makes, or None if the two must stay apart.
+    boundary: Item | None
+
+
+def choose_joins(stretches: Sequence[Extent], excess: float) -> list[int]:
+    """Return the places of the stretches to join to the ones before them.
+
+    A join frees the sources between two stretches, but both are then in memory at once.
+    That must fit, or else be no further from fitting than another replay already is.
+    """
+    before = [0, *itertools.accumulate(x.held for x in stretches)]
+    overs = [held + x.full - x.spare for held, x in zip(before, stretches)]
+    allowed = max([0, *overs])
+    candidates = sorted(
+        (x.boundary.density, k, x.boundary.size)
+        for k, x in enumerate(stretches)
+        if k and x.boundary is not None
+    )
+    chosen: list[int] = []
+    for _, k, size in candidates:
+        first, second = stretches[k - 1 : k + 1]
+        over = before[k - 1] + first.full + second.full - second.spare
+        if excess > 0 and over <= allowed and not {k - 1, k + 1} & {*chosen}:
+            chosen.append(k)
+            excess -= size
+    return sorted(chosen)
+
+
+class Sample(NamedTuple):
+    """What a tape held as an interval of a step began."""
+
+    # Of the first op whose activations the interval makes or uses.
+    position: int
+    # The bytes held for other ops, and what those would be with nothing dropped.
+    held: int
+    full: int
+    # In the backward pass: the bytes of the interval's own activations.
+    own: int | None = None
+
+
+class Allowance:
+    """The bytes that a tape may hold at each position, for a step to stay in limit."""
+
+    def __init__(self, limit: float, peaks: Iterable[tuple[Sample, int]]) -> None:
+        """peaks has each interval of a measured step, with the most that was in use.
+
+        With none, a tape holds as little as it can.
+        """
+        rooms: dict[int, float] = {}
+        spares: dict[int, float] = {}
+        for (position, held, _, own), peak in peaks:
+            room = limit - (peak - held)
+            rooms[position] = min(room, rooms.get(position, math.inf))
+            if own is not None:
+                spares[position] = min(room + own, spares.get(position, math.inf))
+        # What is held at one position is still held at all later ones.
+        self._positions, self._replays = sorted(rooms), sorted(spares)
+        backwards = [rooms[position] for position in reversed(self._positions)]
+        self._rooms = [*itertools.accumulate(backwards, min)][::-1]
+        self._spares = [spares[position] for position in self._replays]
+
+    @property
+    def is_measured(self) -> bool:
+        return bool(self._rooms)
+
+    def room_at(self, position: int) -> float:
+        """Return what may be held for the ops before position."""
+        return _at(self._positions, self._rooms, position, -math.inf)
+
+    def spare_at(self, position: int, otherwise: float) -> float:
+        """Return what may be held while the op at position is differentiated."""
+        return _at(self._replays, self._spares, position, otherwise)
+
+
+LOWEST = Allowance(0, ())
+
+
+def _at(positions: list[int], sizes: list[float], position: int, empty: float) -> float:
+    place = bisect.bisect_right(positions, position) - 1
+    return sizes[max(place, 0)] if sizes else empty

@@ -1,0 +1,233 @@
+"""The ops from one cut to the next, with all that it takes to run them again."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, TYPE_CHECKING
+
+import torch
+
+from .values import layout_of, UNRECORDED, view_of
+
+
+if TYPE_CHECKING:
+    import weakref
+    from collections.abc import Iterator
+
+    from ..device.base import Device
+    from .activations import Activation
+    from .recorded_op import RecordedOp, View
+    from .values import Snapshot, Value
+
+
+class Stretch:
+    """Its activations keep it alive, so it goes when their nodes have run."""
+
+    def __init__(self, start: int) -> None:
+        # The positions of its first op and of the next stretch's.
+        self.start = self.end = start
+        self.ops: list[RecordedOp] = []
+        # What its ops read that they did not make.
+        self.sources: dict[Value, Snapshot] = {}
+        # As of the last count: those of them that an earlier stretch has made.
+        self.handed_on: list[Value] = []
+        self.activation_refs: list[weakref.ref[Activation]] = []
+        # Whether its weights are in memory at other times than those before it.
+        self.starts_a_unit = False
+        # The bytes of the gradients that its weights will get, and do not have yet.
+        self.gradient_bytes = 0
+        # As of the last count: what it holds, and would hold with nothing dropped.
+        self.held_bytes = self.full_bytes = 0
+        # The part of that which would be in memory with no tape.
+        self.eager_bytes = 0
+        # The time to make each of its values from its sources and its activations.
+        self.seconds: dict[Value, float] = {}
+
+    @property
+    def activations(self) -> list[Activation]:
+        return [x for ref in self.activation_refs if (x := ref()) is not None]
+
+    @property
+    def own_sources(self) -> list[tuple[Value, Snapshot]]:
+        """Those that take memory on its account: no earlier stretch counts them."""
+        return [
+            (value, snapshot)
+            for value, snapshot in self.sources.items()
+            if value.is_temporary and snapshot.first_read >= self.start
+            if value.activation() is None
+        ]
+
+    def count(self) -> None:
+        held = full = 0
+        for activation in self.activations:
+            if activation.value.is_temporary:
+                full += activation.value.size
+                held += activation.value.size * bool(activation.tensors)
+        self.eager_bytes = full
+        for value, snapshot in self.own_sources:
+            full += value.size
+            self.eager_bytes += value.size * (value.storage() is not None)
+            held += value.size * (snapshot.tensor is not None)
+        self.held_bytes, self.full_bytes = held, full
+        self.handed_on = [x for x in self.sources if x.position != UNRECORDED]
+
+    def absorb(self, later: Stretch) -> None:
+        """Take over the stretch that follows, and let go of what passes between."""
+        for value, snapshot in later.sources.items():
+            if value.position < self.start or snapshot.last_read >= later.end:
+                self.sources[value] = snapshot
+        for activation in later.activations:
+            activation.stretch = self
+        self.ops += later.ops
+        self.activation_refs += later.activation_refs
+        self.seconds |= later.seconds
+        self.gradient_bytes += later.gradient_bytes
+        self.end = later.end
+        later.activation_refs = []
+        later.forget()
+
+    def forget(self) -> None:
+        """Give up replaying. Nothing of it may be dropped."""
+        self.ops, self.sources, self.seconds = [], {}, {}
+
+    def release_costly_sources(self) -> None:
+        """Stop holding any unrecorded result that is larger than all it lets us drop.
+
+        A weight that a library's own kernel has dequantized is such a result.
+        """
+        doubtful = [v for v, _ in self.own_sources if v.position == UNRECORDED]
+        if not doubtful:
+            return
+        # For each value, a bit for each doubtful source that it is made from.
+        needs = {value: 1 << k for k, value in enumerate(doubtful)}
+        masks = []
+        for op in self.ops:
+            mask = 0
+            for x in op.reads:
+                mask |= needs.get(x.value, 0)
+            masks.append(mask)
+            if mask:
+                needs |= dict.fromkeys(op.made, mask)
+        saved = [(x.value.size, needs.get(x.value, 0)) for x in self.activations]
+        released = 0
+        for value in doubtful:
+            if value.size >= sum(size for size, mask in saved if mask & needs[value]):
+                released |= needs[value]
+                del self.sources[value]
+        for op, mask in zip(self.ops, masks):
+            if mask & released:
+                for value in op.made:
+                    value.position = UNRECORDED
+        self.ops = [op for op, mask in zip(self.ops, masks) if not mask & released]
+
+    def estimate(self, device: Device) -> None:
+        """Give each value its op's time, and that of the unsaved values before it."""
+        seconds, so_far = self.seconds, 0.0
+        for op in self.ops:
+            total = op.seconds(device)
+            so_far += total
+            for value in {x.value: None for x in op.reads}:
+                if value.activation() is None:
+                    total += seconds.get(value, 0)
+            # Paths that share an op count it once each, but none takes longer than all.
+            total = min(total, so_far)
+            for value in op.made:
+                seconds[value] = total
+
+    def replay(self, device_type: str) -> list[Activation]:
+        """Make every dropped activation again, and return them."""
+        activations = self.activations
+        dropped = {x.value: x for x in activations if x.is_dropped}
+        intact = {x.value: x.tensors[0] for x in activations if x.is_intact}
+        with _as_a_kernel_runs():
+            made = _Replay(self, intact, device_type).make(dropped)
+            for value, activation in dropped.items():
+                activation.restore(made[value].untyped_storage())
+        return [*dropped.values()]
+
+
+class _Replay:
+    """Runs only the ops that some values need, and frees each result after its use."""
+
+    def __init__(
+        self, stretch: Stretch, intact: dict[Value, torch.Tensor], device_type: str
+    ) -> None:
+        self._stretch, self._intact, self._device_type = stretch, intact, device_type
+        self._made: dict[Value, torch.Tensor] = {}
+
+    def make(self, wanted: dict[Value, Any]) -> dict[Value, torch.Tensor]:
+        made, sources = self._made, self._stretch.sources
+        for op, last_reads in reversed(self._steps(wanted)):
+            for old, _ in op.writes:
+                if old not in made:
+                    copy = self._some_view(old).untyped_storage().clone()
+                    made[old] = view_of(copy, (torch.uint8, torch.Size([0]), (1,), 0))
+            results = op.run(self._tensor_for, self._device_type)
+            for place, view in op.results:
+                made[view.value] = _laid_out(results[place], view)
+            for old, new in op.writes:
+                made[new] = made[old]
+            del results
+            for value in last_reads:
+                made.pop(value, None)
+            for old, _ in op.writes:
+                if old in sources or old in self._intact:
+                    made.pop(old, None)
+        return made
+
+    def _steps(self, wanted: dict[Value, Any]) -> list[tuple[RecordedOp, list[Value]]]:
+        """From the last op to the first, each with the values that end at it."""
+        needed, steps = set(wanted), []
+        at_hand = self._intact.keys() | self._stretch.sources.keys()
+        for op in reversed(self._stretch.ops):
+            made = op.made
+            if any(value in needed and value not in at_hand for value in made):
+                ending = [v for v in made if v not in needed]
+                for x in op.reads:
+                    if x.value not in needed:
+                        needed.add(x.value)
+                        ending.append(x.value)
+                steps.append((op, ending))
+        return steps
+
+    def _some_view(self, value: Value) -> torch.Tensor:
+        if (x := self._made.get(value)) is None:
+            x = self._intact.get(value)
+        if x is None:
+            x = self._stretch.sources[value].get()
+            if x.untyped_storage().nbytes() < value.size:
+                raise RuntimeError(
+                    "The memory budget must recompute an activation from a sharded "
+                    "weight that has not been gathered for the backward pass."
+                )
+        return x
+
+    def _tensor_for(self, view: View) -> torch.Tensor:
+        x, layout = self._some_view(view.value), view.layout
+        if layout_of(x) == layout:
+            return x
+        if x.dtype is layout[0]:
+            return x.as_strided(*layout[1:])
+        return view_of(x.untyped_storage(), layout)
+
+
+def _laid_out(x: torch.Tensor, view: View) -> torch.Tensor:
+    """A kernel may choose its result's strides by how its operands are aligned."""
+    if layout_of(x) == view.layout:
+        return x
+    storage = torch.UntypedStorage(view.value.size, device=x.device)
+    return view_of(storage, view.layout).copy_(x)
+
+
+@contextlib.contextmanager
+def _as_a_kernel_runs() -> Iterator[None]:
+    """The ops were recorded below autograd, autocast and the script's own modes."""
+    native: Any = torch._C
+    with (
+        torch.no_grad(),
+        native._DisableAutocast(),
+        native.DisableTorchFunction(),
+        native._DisableTorchDispatch(),
+        native._DisableFuncTorch(),
+    ):
+        yield

@@ -1,0 +1,313 @@
+"""Records forward passes, takes what autograd saves, and gives it back on request."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import threading
+import weakref
+from typing import Any, TYPE_CHECKING
+
+import torch
+
+from . import host_copies, stacks
+from .activations import Activation, checked, may_be_output
+from .cuts import Cutter
+from .holdings import Holdings, may_drop
+from .recorder import Recorder
+from .schedule import Sample
+from .values import is_dense, is_weight, UNRECORDED, value_of
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from ..device.base import Device
+    from .stretch import Stretch
+
+
+_native: Any = torch._C
+
+
+class TapeObserver:
+    """Is told of a tape's progress. Every method is optional."""
+
+    # Whether it wants samples, which take time to work out.
+    is_sampling = False
+
+    def on_sample(self, sample: Sample) -> None:
+        """One interval of a step has ended, and the next begins."""
+
+    def after_fit(self, excess: float) -> None:
+        """The tape has dropped what it should, or all that it can."""
+
+    def on_failure(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the context for work that only saves memory."""
+        return contextlib.nullcontext()
+
+
+class Tape:
+    """One for a device. It records in one thread at a time."""
+
+    def __init__(self, device: Device, observer: TapeObserver | None = None) -> None:
+        self.device, self.observer = device, observer or TapeObserver()
+        self.holdings = Holdings(device)
+        self._cutter = Cutter(self._close)
+        self._recorder = Recorder(device.where, self._cutter, self._may_record)
+        self._hooks = self._pack, self._unpack
+        # The thread that is in a forward pass, its stream, and whether the mode and the
+        # hooks are in force there.
+        self._thread: int | None = None
+        self._stream: object = None
+        self._is_on = False
+        # The stretch that ended the last call, if that returned a loss.
+        self._spared: Any = lambda: None
+        self._has_loss = False
+        # Where this batch's stretches began before any were joined.
+        self._starts: list[int] = []
+        # In a backward pass: the part of the tape that it has reached.
+        self._reached: tuple[Any, int] = (lambda: None), -1
+        self._restored: list[weakref.ref[Activation]] = []
+        # Of the whole run.
+        self.replays = 0
+
+    @property
+    def is_recording(self) -> bool:
+        return self._is_on and self._thread == threading.get_ident()
+
+    @property
+    def is_in_forward(self) -> bool:
+        return self._thread is not None
+
+    @property
+    def has_hooks_on_top(self) -> bool:
+        hooks = stacks.top_hooks()
+        return hooks is not None and hooks[0] is self._hooks[0]
+
+    def may_start(self) -> bool:
+        where = self.device.where
+        return (
+            self._thread is None
+            and where.type in ("cpu", "cuda")
+            and _native._autograd._saved_tensors_hooks_is_enabled()
+            and stacks.top_hooks() is None
+            and stacks.is_plain_eager()
+            and not (where.type == "cuda" and torch.cuda.is_current_stream_capturing())
+        )
+
+    def begin_batch(self) -> None:
+        position = self._cutter.open.end
+        self.holdings.begin_batch(position)
+        self._starts = [position]
+
+    def run(self, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        """Record a call. may_start must hold."""
+        self._thread, self._stream = threading.get_ident(), self._current_stream()
+        self._spared, self._has_loss = (lambda: None), False
+        self._fit(self._cutter.open.end)
+        self._switch(True)
+        try:
+            result = forward(*args, **kwargs)
+            self._has_loss = _has_loss(result)
+            return result
+        finally:
+            self._switch(False)
+            self._cutter.cut()
+            self._thread = None
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Let code run with neither the mode nor the hooks."""
+        was_recording = self.is_recording
+        if was_recording:
+            self._switch(False)
+        try:
+            yield
+        finally:
+            if was_recording:
+                self._switch(True)
+
+    @contextlib.contextmanager
+    def sharded_unit(self) -> Iterator[None]:
+        """A unit's weights are in memory only while its own part of a pass runs."""
+        outer = self._recorder.has_sharded_weights
+        self._cut_at_unit()
+        self._recorder.has_sharded_weights = True
+        try:
+            yield
+        finally:
+            self._cut_at_unit()
+            self._recorder.has_sharded_weights = outer
+
+    def before_backward(self) -> None:
+        """Drop what the script has let go of since, and release unneeded sources."""
+        if self._thread is None:
+            self._fit(self._cutter.open.end)
+            for stretch in self.holdings.stretches:
+                if not any(x.is_dropped for x in stretch.activations):
+                    stretch.forget()
+                    stretch.count()
+
+    def after_backward(self) -> None:
+        if self._thread is None:
+            self._drop_restored()
+            self._reached = (lambda: None), -1
+            for stretch in self.holdings.stretches:
+                stretch.count()
+            self._sample(0 if not self.holdings.held_bytes else self._cutter.open.end)
+
+    def before_update(self) -> None:
+        """Weights are about to change, and may be the sources of a graph that waits."""
+        for stretch in self.holdings.stretches:
+            for snapshot in stretch.sources.values():
+                if snapshot.is_trained:
+                    snapshot.separate()
+
+    def _switch(self, is_on: bool) -> None:
+        if is_on:
+            stacks.add_mode(self._recorder)
+            stacks.add_hooks(self._hooks)
+        else:
+            stacks.remove_mode(self._recorder)
+            stacks.remove_hooks(self._hooks)
+        self._is_on = is_on
+
+    def _may_record(self) -> bool:
+        """A replay runs on one stream, and only for tensors that these hooks took."""
+        return (
+            self.has_hooks_on_top
+            and self._thread == threading.get_ident()
+            and self._current_stream() == self._stream
+        )
+
+    def _current_stream(self) -> object:
+        where = self.device.where
+        return where.type == "cuda" and _native._cuda_getCurrentRawStream(where.index)
+
+    def _cut_at_unit(self) -> None:
+        with _unobserved():
+            self._cutter.cut()
+        self._cutter.open.starts_a_unit = True
+
+    def _close(self, stretch: Stretch) -> None:
+        if not stretch.activation_refs:
+            return
+        with self.observer.on_failure():
+            self.holdings.add(stretch)
+        self._starts.append(stretch.end)
+        if self._has_loss and stretch.end == self._cutter.open.end:
+            self._spared = weakref.ref(stretch)
+        self._fit(stretch.end)
+
+    def _fit(self, position: int) -> None:
+        with self.observer.on_failure():
+            self.observer.after_fit(self.holdings.fit(position, self._spared()))
+            self._sample(position)
+
+    def _sample(self, position: int, current: Stretch | None = None) -> None:
+        if not self.observer.is_sampling:
+            return
+        others = [x for x in self.holdings.stretches if x is not current]
+        held = sum([x.held_bytes for x in others])
+        full = sum([x.eager_bytes for x in others])
+        own = None
+        if current is not None:
+            own = 0
+            for x in current.activations:
+                if x.value.is_temporary and x.first_use < position:
+                    held, full = held + x.value.size, full + x.value.size
+                elif x.value.is_temporary:
+                    own += x.value.size
+        position = max(position - self.holdings.origin, 0)
+        self.observer.on_sample(Sample(position, held, full, own))
+
+    def _pack(self, x: torch.Tensor) -> tuple[Any, int, int]:
+        """Return an activation, a place and a position, or a tensor and its version."""
+        with _native._DisableTorchDispatch(), _native.DisableTorchFunction():
+            if is_dense(x) and self._may_record() and not is_weight(x):
+                value = value_of(x)
+                if value.is_temporary:
+                    activation = value.activation()
+                    if activation is None or not activation.tensors:
+                        activation = self._new_activation(value)
+                    position = activation.last_use = self._cutter.open.end
+                    return activation, activation.add(x), position
+        with _native.DisableTorchFunction():
+            return x.detach() if may_be_output(x) else x, x._version, UNRECORDED
+
+    def _new_activation(self, value: Any) -> Activation:
+        cutter, is_closed = self._cutter, False
+        stretch = cutter.open
+        if UNRECORDED < value.position < stretch.start:
+            if cutter.on_trial is not None and value.position >= cutter.on_trial.start:
+                stretch = cutter.on_trial
+            elif (closed := self.holdings.stretch_of(value.position)) is not None:
+                stretch, is_closed = closed, True
+        activation = Activation(value, stretch, cutter.open.end)
+        stretch.activation_refs.append(weakref.ref(activation))
+        if is_closed:
+            self.holdings.adopt(activation)
+        elif stretch is cutter.open:
+            cutter.saved_bytes += value.size
+        return activation
+
+    def _unpack(self, packed: tuple[Any, int, int]) -> torch.Tensor:
+        activation, place, position = packed
+        if position == UNRECORDED:
+            return checked(activation, place)
+        stretch = activation.stretch
+        if not activation.tensors or self.observer.is_sampling:
+            with _unobserved():
+                self._reach(stretch, position, activation.is_dropped)
+                return activation.get(place)  # type: ignore[no-any-return]
+        return activation.get(place)  # type: ignore[no-any-return]
+
+    def _reach(self, stretch: Stretch, position: int, is_dropped: bool) -> None:
+        """The backward pass has come to position."""
+        is_backward = _native._current_graph_task_id() != -1
+        if is_backward and self._thread is None:
+            with self.observer.on_failure():
+                self._note_progress(stretch, position)
+        if is_dropped:
+            self._drop_restored()
+            restored = stretch.replay(self.device.where.type)
+            self.replays += 1
+            if is_backward and not _native._autograd._get_current_graph_task_keep_graph():
+                stretch.forget()
+            else:
+                self._restored = [*map(weakref.ref, restored)]
+
+    def _note_progress(self, stretch: Stretch, position: int) -> None:
+        place = bisect.bisect_left(self._starts, position) - 1
+        start = self._starts[place] if place >= 0 else 0
+        previous, previous_start = self._reached
+        if start == previous_start or not stretch.start <= position <= stretch.end:
+            return
+        self._reached = weakref.ref(stretch), start
+        if (left := previous()) is not None:
+            left.count()
+        self._sample(start, stretch)
+        if left is not stretch and (coming := self.holdings.stretch_of(stretch.start - 1)):
+            for stored in host_copies.on_host(coming):
+                stored.fetch()
+
+    def _drop_restored(self) -> None:
+        """Under retain_graph, a stretch's activations would stay after their use."""
+        for ref in self._restored:
+            if (x := ref()) is not None and may_drop(x):
+                x.drop()
+        self._restored = []
+
+
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    with _native._DisableTorchDispatch(), _native.DisableTorchFunction():
+        yield
+
+
+def _has_loss(result: Any) -> bool:
+    values = result.values() if isinstance(result, dict) else result
+    found = values if isinstance(result, (dict, tuple, list)) else [result]
+    return any(
+        type(x) is torch.Tensor and x.dim() == 0 and x.requires_grad for x in found
+    )

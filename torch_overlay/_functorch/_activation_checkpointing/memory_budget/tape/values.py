@@ -1,0 +1,259 @@
+"""Names the contents of each storage, and keeps a copy of those that a replay needs.
+
+Version counters miss an edit through .data and a kernel that takes a raw pointer, but
+copy-on-write misses neither. A storage is marked by cloning it lazily, and whatever
+asks for a writable pointer takes the mark off. If the clone is still alive it keeps the
+old contents, and until then it costs no memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from typing import Any, TYPE_CHECKING
+
+import torch
+
+from ..heads.borrowed import BorrowedTensor
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from ..offload.saved_tensors import OffloadedStorage
+
+    # The dtype, shape, strides and storage offset of a tensor.
+    Layout = tuple[torch.dtype, torch.Size, tuple[int, ...], int]
+
+
+is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+lazy_clone = torch._lazy_clone
+# The position of a value that no recorded op has made.
+UNRECORDED = -1
+
+# The present value of each storage, by the id of its Python object.
+_values: dict[int, Value] = {}
+
+
+def _nothing() -> Any:
+    return None
+
+
+class _StorageRef(weakref.ref):  # type: ignore[type-arg]
+    __slots__ = ("key",)
+    key: int
+
+
+def _forget(ref: _StorageRef, values: dict[int, Value] = _values) -> None:
+    values.pop(ref.key, None)
+
+
+class Value:
+    """The contents of a storage between two writes. It keeps no memory alive."""
+
+    __slots__ = (
+        *("size", "storage", "position", "is_temporary", "is_current", "is_watched"),
+        *("is_volatile", "activation", "snapshot"),
+    )
+
+    def __init__(
+        self, storage: torch.UntypedStorage, is_temporary: bool, position: int
+    ) -> None:
+        self.size = storage.nbytes()
+        # Of the op that made it, among all recorded ops.
+        self.position = position
+        # Whether a forward pass allocated it, so that to keep it costs memory.
+        self.is_temporary = is_temporary
+        # Whether its storage has been marked, so that a missing mark means a write.
+        self.is_watched = False
+        # Whether it is in a buffer that is written piece by piece, as a cache is. To
+        # replay its readers would take a copy of the whole for each piece.
+        self.is_volatile = False
+        # Weak references.
+        self.activation: Any = _nothing
+        self.snapshot: Any = _nothing
+        self.move_to(storage)
+
+    def move_to(self, storage: torch.UntypedStorage) -> None:
+        key = id(storage)
+        if (old := _values.get(key)) is not None:
+            old.is_current = False
+        self.storage = _StorageRef(storage, _forget)
+        self.storage.key, self.is_current = key, True
+        _values[key] = self
+
+
+def value_of(x: torch.Tensor) -> Value:
+    storage = x.untyped_storage()
+    value = _values.get(id(storage))
+    if value is None:
+        return Value(storage, False, UNRECORDED)
+    if value.is_watched and not is_marked(x):
+        return Value(storage, value.is_temporary, UNRECORDED)
+    return value
+
+
+def is_known(storage: torch.UntypedStorage) -> bool:
+    return id(storage) in _values
+
+
+def layout_of(x: torch.Tensor) -> Layout:
+    return x.dtype, x.shape, x.stride(), x.storage_offset()  # type: ignore[return-value]
+
+
+def view_of(storage: torch.UntypedStorage, layout: Layout) -> torch.Tensor:
+    dtype, shape, strides, offset = layout
+    empty = torch.empty(0, dtype=dtype, device=storage.device)
+    return empty.set_(storage, offset, shape, strides)
+
+
+def holders_of(storage: torch.UntypedStorage) -> int:
+    """Return how many tensors are views of it."""
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def is_dense(x: torch.Tensor) -> bool:
+    """Whether its storage and its layout say all that there is to say of it."""
+    keys = torch._C._dispatch_keys(x).raw_repr()
+    return (keys & _UNUSUAL_KEYS) == 0
+
+
+_UNUSUAL_KEYS = 0
+for _name in (
+    *("Python", "Conjugate", "Negative", "ZeroTensor", "Functionalize", "Quantized"),
+    *("Sparse", "SparseCsr", "MkldnnCPU", "NestedTensor", "FuncTorchBatched"),
+    *("FuncTorchGradWrapper", "Batched"),
+):
+    _key = torch._C._parse_dispatch_key(_name)  # type: ignore[attr-defined]
+    _UNUSUAL_KEYS |= torch._C.DispatchKeySet(_key).raw_repr()
+
+
+class Snapshot:
+    """Keeps a value as it is, whatever becomes of its storage."""
+
+    __slots__ = (
+        *("tensor", "offloaded", "first_read", "last_read", "is_trained"),
+        *("_original", "_borrowed", "__weakref__"),
+    )
+
+    def __init__(
+        self, value: Value, x: torch.Tensor, position: int, is_sharded: bool
+    ) -> None:
+        """x is a view of the value. FSDP gathers a sharded weight again by itself."""
+        self.first_read = self.last_read = position
+        self.is_trained = x.requires_grad and is_weight(x)
+        self.offloaded: OffloadedStorage | None = None
+        self._borrowed: BorrowedTensor | None = None
+        # Returns the storage whose memory it shares, if it does.
+        self._original: Any = _nothing
+        storage = x.untyped_storage()
+        self.tensor: torch.Tensor | None
+        if is_sharded:
+            self.tensor = x.detach()
+        elif (clone := try_lazy_clone(x, storage)) is not None:
+            self.tensor, self._original, value.is_watched = clone, value.storage, True
+        elif is_weight(x):
+            # It is mapped from a file or shared with other processes.
+            self._borrowed = BorrowedTensor(_bytes_of(storage))
+            self.tensor = self._borrowed.tensor
+        else:
+            # No write to it would show, so the next reader takes a copy of its own.
+            self.tensor = _bytes_of(storage).clone()
+            Value(storage, value.is_temporary, UNRECORDED)
+        value.snapshot = weakref.ref(self)
+
+    def share_again(self, x: torch.Tensor) -> None:
+        """An op that only read x has given it memory of its own."""
+        if self._original() is not None and self.tensor is not None:
+            self.tensor = lazy_clone(x)
+
+    def separate(self) -> None:
+        """Take a real copy, so that the script's tensor keeps its address."""
+        is_shared = self._original() is not None or self._borrowed is not None
+        if is_shared and self.tensor is not None:
+            self.tensor = _bytes_of(self.get().untyped_storage()).clone()
+            self._original, self._borrowed = _nothing, None
+
+    def get(self) -> torch.Tensor:
+        """Return some view of the value."""
+        if self.offloaded is not None:
+            # An activation may be given the same storage.
+            self.tensor = lazy_clone(_bytes_of(self.offloaded.on_device()))
+            self.offloaded = None
+        if self._borrowed is not None and self._borrowed.has_changed:
+            raise RuntimeError(
+                "A weight in shared or mapped memory was modified between the forward "
+                "and the backward pass, and the memory budget needs its old value. "
+                "Give it memory of its own: weight.data = weight.data.clone()"
+            )
+        return self.tensor  # type: ignore[return-value]
+
+    def __del__(self) -> None:
+        self.tensor = None
+        if (storage := self._original()) is not None:
+            value = _values.get(id(storage))
+            # A value that can be dropped still needs its mark.
+            if value is not None and value.position == UNRECORDED:
+                storage.data_ptr()
+
+
+def is_weight(x: torch.Tensor) -> bool:
+    return isinstance(x if x._base is None else x._base, torch.nn.Parameter)
+
+
+def before_write(x: torch.Tensor) -> Value:
+    """Let x be written or resized, and return the value that it has had."""
+    value = value_of(x)
+    if (snapshot := value.snapshot()) is not None:
+        snapshot.separate()
+    if value.is_watched:
+        x.untyped_storage().data_ptr()
+    return value
+
+
+@contextlib.contextmanager
+def guarding_marks() -> Iterator[None]:
+    """Take the mark off for the ops that cannot handle one, wherever they are called.
+
+    A marked storage cannot grow, and the CUDA allocator ignores its other streams.
+    """
+
+    def guard(op: Any) -> Any:
+        def kernel(keys: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if is_dense(x) and is_marked(x):
+                before_write(x)
+            return op.redispatch(keys & _BELOW_BACKEND_SELECT, x, *args, **kwargs)
+
+        return kernel
+
+    aten = torch.ops.aten
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for op in (aten.resize_, aten.resize_as_, aten.record_stream):
+            kernel = guard(op.default)
+            library.impl(op.default, kernel, "BackendSelect", with_keyset=True)
+        yield
+
+
+def before_resize(storage: torch.UntypedStorage) -> None:
+    if (value := _values.get(id(storage))) is not None and value.is_watched:
+        storage.data_ptr()
+
+
+_BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(
+    torch._C.DispatchKey.BackendSelect
+)
+
+
+def try_lazy_clone(x: torch.Tensor, storage: Any) -> torch.Tensor | None:
+    # NumPy's views write through a pointer that they already have.
+    if not storage.resizable() or (x.is_cpu and storage.is_shared()):
+        return None
+    try:
+        return lazy_clone(x)
+    except RuntimeError:
+        # Its memory is from an allocator that does not allow it, such as pinned memory.
+        return None
+
+
+def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
