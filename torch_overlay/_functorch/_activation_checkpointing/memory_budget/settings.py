@@ -9,6 +9,8 @@ import sys
 from numbers import Real
 from typing import NamedTuple
 
+from .switches import meaning_of
+
 
 _SIZE = re.compile(
     r"\s*(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*(?:([kmgt])(i?)b?|(b|bytes?))?\s*",
@@ -46,7 +48,7 @@ def parse_peak_budget(setting: object) -> Budget:
 def parse_run_budget(setting: object, name: str) -> Budget | None:
     """Read the budget for a whole run. name says where it was given."""
     word = setting.strip().lower() if isinstance(setting, str) else None
-    if setting is None or word in ("", "none"):
+    if setting is None or word in ("", "none") or _means_off(setting):
         return None
     text = f"The memory budget ({shown(setting)})"
     if word == "auto":
@@ -66,9 +68,15 @@ def parse_run_budget(setting: object, name: str) -> Budget | None:
 
 def parse_host_budget(setting: object) -> Budget:
     """Read the limit on what a run may move to the host. Nothing stands for "auto"."""
-    if read_size(setting)[0] == 0 or str(setting).replace(" ", "") == "0%":
+    is_zero = read_size(setting)[0] == 0 or str(setting).replace(" ", "") == "0%"
+    if is_zero or _means_off(setting):
         return Budget("", size=0)
     return parse_run_budget(setting, "TORCH_MEMORY_HOST_BUDGET") or Budget("")
+
+
+def _means_off(setting: object) -> bool:
+    """A size of nothing, such as '0GB', is more likely a mistake."""
+    return isinstance(setting, (str, int)) and meaning_of(setting) is False
 
 
 def read_size(setting: object) -> tuple[float, bool]:

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 from typing import TYPE_CHECKING
+
+from .switches import read_switch
 
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def is_strict() -> bool:
-    return os.environ.get("TORCH_MEMORY_BUDGET_STRICT") == "1"
+    return read_switch("TORCH_MEMORY_BUDGET_STRICT", False)
 
 
 @contextlib.contextmanager

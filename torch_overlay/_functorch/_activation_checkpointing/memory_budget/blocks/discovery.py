@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -16,24 +16,36 @@ _WIDENING = 2
 
 
 class Parts(NamedTuple):
-    """The modules of one model that are worth compiling, by their names in it."""
+    """Some modules of one model, by their names in it."""
 
     blocks: dict[str, nn.Module]
     heads: dict[str, nn.Module]
 
 
-def all_modules() -> list[nn.Module]:
-    """Return every module that is alive. A script may never call the outermost."""
-    # isinstance would wake lazy modules and proxies, by asking for their class.
-    objects = gc.get_objects()
-    kinds = {id(kind): kind for kind in map(type, objects)}
-    wanted = {key for key, kind in kinds.items() if issubclass(kind, nn.Module)}
-    return [x for x in objects if id(type(x)) in wanted and "_modules" in vars(x)]
+class Roles:
+    """Remembers the parts of every model that has been called."""
 
+    def __init__(self) -> None:
+        # Each block and head, with a description of its model's blocks.
+        self.blocks, self.heads = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        # The number of blocks of each class.
+        self.counts = Counter[type]()
+        self._seen = WeakIdKeyDictionary()
 
-def outermost(modules: list[nn.Module]) -> list[nn.Module]:
-    inner = {id(child) for module in modules for child in module._modules.values()}
-    return [module for module in modules if id(module) not in inner]
+    def survey(self, model: nn.Module) -> None:
+        if model in self._seen:
+            return
+        for module in model.modules():
+            self._seen[module] = None
+        blocks, heads = parts_of(model)
+        kinds = Counter(map(type, blocks.values()))
+        names = [f"{count} x {kind.__name__}" for kind, count in kinds.items()]
+        names += [f"the head {name!r} if it needs chunking" for name in heads][-1:]
+        line = f"{', '.join(names)}, in {type(model).__name__}"
+        self.counts += Counter(type(m) for m in blocks.values() if m not in self.blocks)
+        for found, roles in ((blocks, self.blocks), (heads, self.heads)):
+            for module in found.values():
+                roles[module] = line
 
 
 def parts_of(model: nn.Module) -> Parts:
@@ -65,10 +77,17 @@ def parts_of(model: nn.Module) -> Parts:
     tops = {id(block) for block in blocks}
     inside = {id(module) for block in blocks for module in block.modules()}
     named = dict(model.named_modules())
-    return Parts(
-        {name: module for name, module in named.items() if id(module) in tops},
-        {name: m for name, m in named.items() if id(m) not in inside and _is_head(m)},
-    )
+    heads = {n: m for n, m in named.items() if id(m) not in inside and _is_head(m)}
+    if not blocks:
+        # The model may be a block itself, whose first layer widens its rows too.
+        last = [m for m in named.values() if isinstance(m, nn.Linear)][-1:]
+        tables = [
+            m.num_embeddings for m in named.values() if isinstance(m, nn.Embedding)
+        ]
+        heads = {
+            n: m for n, m in heads.items() if m in last or m.out_features in tables
+        }
+    return Parts({n: m for n, m in named.items() if id(m) in tops}, heads)
 
 
 def _shapes(module: nn.Module) -> tuple[torch.Size, ...]:

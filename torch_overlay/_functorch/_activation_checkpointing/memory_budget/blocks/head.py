@@ -1,15 +1,16 @@
-"""Joins an eager head and its loss into one graph, wherever the loss is computed.
+"""Joins an eager head and its loss, wherever the loss is computed.
 
 The head returns lazy logits, which remember the hidden states behind each of their
 rows. If they reach a loss by ops that heads/ops.py knows, the head, those ops and the
-loss run as one compiled function, which the planner can chunk. Any other op has them
-computed, as it would any lazy tensor.
+loss run as one function, a chunk of rows at a time. Any other op has them computed, as
+it would any lazy tensor.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -18,12 +19,15 @@ import torch.nn.functional as F
 from ..graph.sizes import tensors_in
 from ..heads import ops
 from ..heads.borrowed import BorrowedTensor
+from ..heads.chunked_loss import row_losses
 from ..heads.lazy_tensor import lazily, LazyTensor
 from .backend import traceable
 
 
 if TYPE_CHECKING:
     from collections.abc import Callable
+
+    from torch import nn
 
     # A method's name, its arguments and its keyword arguments.
     Step = tuple[str, tuple[Any, ...], dict[str, Any]]
@@ -44,6 +48,11 @@ def logits_of(
     bias: Any = None,
 ) -> torch.Tensor:
     x = F.linear(hidden, weight.to(dtype), bias if bias is None else bias.to(dtype))
+    return _after(steps, x)
+
+
+@traceable
+def _after(steps: tuple[Step, ...], x: Any) -> Any:
     for name, args, kwargs in steps:
         x = getattr(x, name)(*args, **kwargs)
     return x
@@ -56,6 +65,46 @@ def head_and_loss(head: Any, loss: Any, args: Any, kwargs: Any) -> Any:
     return loss(logits, *args, **kwargs)
 
 
+def chunked_head_and_loss(
+    chunk_bytes: int, head: Any, loss: Any, args: Any, kwargs: Any
+) -> Any:
+    """As head_and_loss, with no compiler."""
+    steps, _, hidden, *weights = head
+    if loss is torch.gather:
+        options: dict[str, Any] = {"reduction": "none"}
+        target = args[1]
+    else:
+        given = inspect.signature(loss).bind(None, *args, **kwargs)
+        given.apply_defaults()
+        _, target, *_ = given.args
+        options = dict([*given.arguments.items()][2:])
+    reduction, classes = options["reduction"], options.get("weight")
+    is_legacy = (options.get("size_average"), options.get("reduce")) != (None, None)
+    if is_legacy or reduction not in ("none", "sum", "mean") or not len(hidden):
+        return None
+    if classes is not None and classes.requires_grad:
+        return None
+    options["reduction"] = "none"
+
+    def of_rows(logits: torch.Tensor, target: torch.Tensor) -> Any:
+        with torch.autocast(logits.device.type, enabled=False):
+            x = _after(steps, logits)
+        return (
+            x.gather(-1, target) if loss is torch.gather else loss(x, target, **options)
+        )
+
+    losses = row_losses(of_rows, chunk_bytes, target, hidden, *weights)
+    if reduction == "none":
+        return losses
+    total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
+    if reduction == "mean":
+        counts = target != options["ignore_index"]
+        if classes is not None:
+            counts = classes[target.long() * counts] * counts
+        total = total / counts.sum(dtype=total.dtype)
+    return total.to(losses.dtype)
+
+
 @dataclasses.dataclass
 class _HeadCall:
     """What all the lazy tensors that come of one call of a head have in common."""
@@ -64,7 +113,7 @@ class _HeadCall:
     borrowed: list[BorrowedTensor]
     versions: list[int]
     dtype: torch.dtype
-    # Runs head_and_loss, or returns None if that cannot be compiled.
+    # Returns what head_and_loss would, or None to have the logits computed.
     run: Callable[..., Any]
     # Whether a gradient has to pass through the logits, for a hook to see it.
     is_watched: bool = False
@@ -99,6 +148,21 @@ class _Origin:
         logits: Any = lazily(function, operands, borrowed, like, LazyLogits)
         logits._origin = self
         return logits  # type: ignore[no-any-return]
+
+
+def may_be_lazy(head: nn.Linear, args: Any) -> bool:
+    """Whether lazy_head would give what this call of head does."""
+    weights = [x for x in (head.weight, head.bias) if x is not None]
+    if len(args) != 1 or not all(map(ops.is_plain, [*args, *weights])):
+        return False
+    x = args[0]
+    return (
+        "forward" not in vars(head)
+        and not torch.is_inference_mode_enabled()
+        and x.dim() > 1
+        and x.shape[-1] == head.in_features
+        and (x.dtype == head.weight.dtype or torch.is_autocast_enabled(x.device.type))
+    )
 
 
 def lazy_head(
@@ -172,7 +236,7 @@ def _follow(origin: _Origin, function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _fused_loss(origin: _Origin, function: Any, args: Any, kwargs: Any) -> Any:
-    """Return the result of function if it is a loss, and could be compiled."""
+    """Return the result of function if it is a loss that can be joined to the head."""
     x, *others = args
     if not all(map(ops.is_plain, tensors_in([others, kwargs]))):
         return None

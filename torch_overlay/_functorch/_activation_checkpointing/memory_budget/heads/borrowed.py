@@ -9,10 +9,14 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from typing import Any, Protocol
+from typing import Any, Protocol, TYPE_CHECKING
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
 
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -58,6 +62,7 @@ class Borrower(Protocol):
 
 _borrowers: weakref.WeakKeyDictionary[Borrower, None] = weakref.WeakKeyDictionary()
 _hooks: contextlib.ExitStack | None = None
+_resize_observers: list[Callable[[Any], None]] = []
 
 
 def watch(borrower: Borrower) -> None:
@@ -65,17 +70,28 @@ def watch(borrower: Borrower) -> None:
     global _hooks
     _borrowers[borrower] = None
     if _hooks is None:
-        _hooks, storage = contextlib.ExitStack(), torch.UntypedStorage
+        _hooks = contextlib.ExitStack()
         _hooks.enter_context(register_optimizer_step_pre_hook(_protect_trained))
         # This is how FSDP frees a weight that it has gathered.
-        storage.resize_ = _resize  # type: ignore[method-assign, assignment]
-        _hooks.callback(delattr, storage, "resize_")
+        _hooks.enter_context(observing_resizes(_before_resize))
 
 
-def before_backward() -> None:
-    """A script with no torch.optim optimizer updates its weights after this pass."""
-    if any(borrower.borrowed for borrower in [*_borrowers]):
-        torch.autograd.Variable._execution_engine.queue_callback(_protect_trained)
+@contextlib.contextmanager
+def observing_resizes(observer: Callable[[Any], None]) -> Iterator[None]:
+    """Show observer each storage that is about to be resized from Python."""
+    _resize_observers.append(observer)
+    torch.UntypedStorage.resize_ = _resize  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        _resize_observers.remove(observer)
+        if not _resize_observers:
+            del torch.UntypedStorage.resize_
+
+
+def after_backward() -> None:
+    """A script with no torch.optim optimizer is about to update its weights."""
+    _protect_trained()
 
 
 def stop_watching() -> None:
@@ -91,8 +107,13 @@ def _protect_trained(*_: object) -> None:
     _protect(lambda x: x.is_trained)
 
 
-def _resize(storage: Any, size: int) -> Any:
+def _before_resize(storage: Any) -> None:
     _protect(lambda x: x.tensor.untyped_storage()._cdata == storage._cdata)
+
+
+def _resize(storage: Any, size: int) -> Any:
+    for observer in _resize_observers:
+        observer(storage)
     return torch._C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined]
 
 

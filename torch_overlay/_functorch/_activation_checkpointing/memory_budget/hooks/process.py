@@ -10,22 +10,22 @@ import contextlib
 import functools
 import os
 import sys
-import warnings
 from typing import Any, TYPE_CHECKING
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from .... import config
 from ..blocks.backend import AutoBackend
-from ..blocks.compiler import AutoCompiler
 from ..device.lookup import device_of, likely_device
 from ..heads import borrowed, lazy_tensor
 from ..heads.rewrite import HeadRewriter, with_plain_inputs
 from ..runtime import out_of_memory
 from ..runtime.controller import BudgetController
 from ..runtime.limit import Limit
-from ..runtime.monitor import NOTHING_IS_COMPILED
 from ..runtime.recompile import copy_of
 from ..runtime.tracker import CallTracker
 from ..settings import parse_host_budget, parse_run_budget
@@ -35,30 +35,29 @@ from . import compiler, modules
 if TYPE_CHECKING:
     from torch import fx
 
+    from ..device.base import Device
     from ..plan.request import PlanRequest
     from ..runtime.graph import CompiledGraph
-    from ..runtime.memory_report import MemoryReport
     from ..runtime.offloading import Offloader
     from ..runtime.recompile import Backend
+    from ..runtime.report import MemoryReport
     from ..settings import Budget
 
 
 # torch.optim does not keep the name of this module.
 _optimizers = sys.modules[torch.optim.Optimizer.__module__]
-# An eager head is compiled with its loss if its logits take this part of the room. An
-# eager loss holds three tensors of that size, and the blocks would lose that memory.
-_LARGE = 1 / 32
 
 budget: Budget | None = None
 # It is made once the device is known.
 controller: BudgetController | None = None
-auto_compiler: AutoCompiler | None = None
+_controller_hooks = contextlib.ExitStack()
+_calls: modules.ModuleCalls | None = None
 # Undoes all that has been registered. None if nothing has.
 _hooks: contextlib.ExitStack | None = None
 
 
 def set_memory_budget(setting: object, name: str = "The memory budget") -> None:
-    global budget, controller, auto_compiler, _hooks
+    global budget, controller, _calls, _hooks
     new = parse_run_budget(setting, name)
     if new is not None:
         parse_host_budget(config.activation_memory_host_budget)
@@ -67,23 +66,28 @@ def set_memory_budget(setting: object, name: str = "The memory budget") -> None:
     # Code that is compiled already belongs to another budget.
     if (new != budget or controller) and "_dynamo" in vars(torch):
         torch._dynamo.reset_code_caches()
+    if controller is not None:
+        controller.judge_last_step()
+    _controller_hooks.close()
     if _hooks is not None:
         _hooks.close()
-    budget, controller, auto_compiler, _hooks = new, None, None, None
+    budget, controller, _calls, _hooks = new, None, None, None
     compiler.follow, compiler.tracker = None, CallTracker()
     if new is not None:
         compiler.wrap_backend = _for_lazy_inputs
         _hook().enter_context(out_of_memory.noting(_explain_out_of_memory))
         _hook().callback(borrowed.stop_watching)
+        _hook().enter_context(register_optimizer_step_pre_hook(_before_optimizer))
         for name, hook in (
             ("_run_step", _step),
             ("_place_loaded_state", _place_loaded),
         ):
             setattr(_optimizers, name, hook)
             _hook().callback(setattr, _optimizers, name, None)
-        name = config.activation_memory_auto_compile_backend
-        auto_compiler = AutoCompiler(new.text, name, compiler.tracker, _is_large)
-        _hook().enter_context(modules.compiled_by(auto_compiler))
+        _calls = modules.ModuleCalls(
+            new.text, compiler.tracker, _controller_on, lambda: controller
+        )
+        _hook().enter_context(modules.decided_by(_calls))
 
 
 def memory_report() -> MemoryReport:
@@ -98,32 +102,55 @@ def memory_report() -> MemoryReport:
         BudgetController(budget, device, compiler.tracker)
     ) as passing:
         if device.is_accelerator:
-            passing.monitor.measured = torch.accelerator.max_memory_allocated(
+            passing.run.monitor.measured = torch.accelerator.max_memory_allocated(
                 device.where
             )
-            passing.monitor.reserved = torch.accelerator.max_memory_reserved(
+            passing.run.monitor.reserved = torch.accelerator.max_memory_reserved(
                 device.where
             )
         return passing.report()
 
 
 def _controller_for(tensors: list[torch.Tensor]) -> BudgetController:
-    """The first tensors that are trained decide which device the budget is for."""
+    """Return the controller. If there is none yet, tensors say which device it is for."""
+    return controller or _start_on(device_of(tensors))
+
+
+def _controller_on(
+    tensors: list[torch.Tensor], is_training: bool
+) -> BudgetController | None:
+    """Return the controller for the device of tensors, if the budget is or moves there.
+
+    A script may check its shapes on the CPU, or encode its data on another device,
+    before it trains.
+    """
+    device = device_of(tensors)
+    if controller is None or controller.run.device is device:
+        return controller or _start_on(device)
+    passes, old = controller.backward_passes, controller.run.device
+    is_promoted = device.is_accelerator and not old.is_accelerator
+    if is_training:
+        # More than one backward pass since its last batch means training elsewhere.
+        moves = is_promoted or (passes != 1 and not controller.is_in_batch)
+    else:
+        moves = is_promoted and passes is None and not controller.is_in_batch
+    return _start_on(device) if moves else None
+
+
+def _start_on(device: Device) -> BudgetController:
     global controller
-    if controller is None:
-        device = device_of(tensors)
-        controller = BudgetController(budget, device, compiler.tracker, _host_limit())
-        if controller.offloader is not None:
-            _hook().callback(controller.offloader.bring_back)
-        _hook().callback(controller.close)
-        lazy_tensor.read_observers.append(controller.before_read)
-        _hook().callback(lazy_tensor.read_observers.remove, controller.before_read)
-        controller.left_alone = lambda: (
-            auto_compiler.left_alone if auto_compiler else ()
-        )
-        if controller.limit is not None:
-            _hook().enter_context(controller.device.limited_to(controller.limit.asked))
-    return controller
+    _controller_hooks.close()
+    new = BudgetController(budget, device, compiler.tracker, _host_limit())
+    if (offloader := new.run.offloader) is not None:
+        _controller_hooks.callback(offloader.bring_back)
+    _controller_hooks.callback(new.close)
+    lazy_tensor.read_observers.append(new.before_read)
+    _controller_hooks.callback(lazy_tensor.read_observers.remove, new.before_read)
+    new.left_alone = lambda: _calls.left_alone if _calls else ()
+    if new.run.limit is not None:
+        _controller_hooks.enter_context(device.limited_to(new.run.limit.asked))
+    controller = new
+    return new
 
 
 def _host_limit() -> int:
@@ -136,7 +163,7 @@ def _offloader_for(optimizer: Any) -> Offloader | None:
     """A step that the script compiles is left as it is."""
     if torch._C._dynamo.eval_frame.get_eval_frame_callback():
         return None
-    return _controller_for(optimizer.param_groups[0]["params"]).offloader
+    return _controller_for(optimizer.param_groups[0]["params"]).run.offloader
 
 
 def _step(optimizer: Any, step: Any, args: Any, kwargs: Any) -> Any:
@@ -156,11 +183,13 @@ def _follow(
     module: fx.GraphModule,
     tensors: list[torch.Tensor],
 ) -> tuple[Backend, PlanRequest | None]:
-    first = _controller_for(tensors).add(graph, module, tensors)
+    is_training = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    follower = _controller_on(tensors, is_training) or _controller_for(tensors)
+    first = follower.graphs.add(graph, module, tensors)
     if budget is not None and isinstance(graph.backend, AutoBackend):
         graph.second_derivative_warning = (
             f"{budget.text} has compiled {graph.name}, and compiled code has no second "
-            f"derivative. If the script needs one, set TORCH_MEMORY_AUTO_COMPILE=0."
+            f"derivative. If the script needs one, unset TORCH_MEMORY_AUTO_COMPILE."
         )
     if first and graph.is_shared and config.activation_peak_memory_split_rows:
         backend = HeadRewriter(backend, copy_of, config.activation_memory_lazy_outputs)
@@ -172,17 +201,6 @@ def _for_lazy_inputs(backend: Backend) -> Backend:
     if budget is None and not lazy_tensor.alive:
         return backend
     return functools.partial(with_plain_inputs, backend)
-
-
-def _is_large(size: int, weight: torch.Tensor) -> bool:
-    """Whether an eager head's logits are worth keeping out of memory."""
-    is_on = (
-        config.activation_memory_lazy_outputs
-        and config.activation_peak_memory_split_rows
-    )
-    if not is_on or not (controller or torch.is_grad_enabled()):
-        return False
-    return size > _LARGE * _controller_for([weight]).room
 
 
 def _hook() -> contextlib.ExitStack:
@@ -208,7 +226,13 @@ def _stop_profiling_in_children() -> None:
 
 def _yield_to_profiler() -> None:
     if controller is not None:
-        controller.recorder.meter.yield_to_profiler()
+        controller.run.recorder.meter.yield_to_profiler()
+
+
+@torch._disable_dynamo
+def _before_optimizer(*_: object) -> None:
+    if controller is not None:
+        controller.eager.tape.before_update()
 
 
 @torch._disable_dynamo
@@ -217,7 +241,7 @@ def _after_optimizer(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -
 
 
 def _explain_out_of_memory() -> str | None:
-    device = controller.device if controller else likely_device()
+    device = controller.run.device if controller else likely_device()
     if budget is None or device.in_use() is None:
         return None
     return out_of_memory.respond(budget, device, controller)
@@ -225,7 +249,5 @@ def _explain_out_of_memory() -> str | None:
 
 def _at_exit() -> None:
     if controller is not None:
-        controller.finish()
-    # Launchers and workers inherit the variable, but differentiate nothing.
-    elif budget is not None and torch.autograd._get_sequence_nr():
-        warnings.warn(f"{budget.text} {NOTHING_IS_COMPILED}", stacklevel=1)
+        with contextlib.closing(controller):
+            controller.judge_last_step()

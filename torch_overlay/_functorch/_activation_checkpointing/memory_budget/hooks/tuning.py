@@ -73,8 +73,8 @@ def _room(where: torch.device, wanted: float) -> float:
     device, setting = device_for(where), config.activation_peak_memory_budget
     if not isinstance(device, Accelerator):
         return math.inf
-    if process.controller is not None and process.controller.device is device:
-        process.controller.is_warming_up = True
+    if process.controller is not None and process.controller.run.device is device:
+        process.controller.run.is_warming_up = True
     if (process.budget is None and setting is None) or device.in_use() is None:
         return math.inf
     timer = device.timer_bytes() + _ROUNDING_BYTES

@@ -10,17 +10,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from typing import Any, NamedTuple, TYPE_CHECKING
+from typing import Any, NamedTuple, Protocol, TYPE_CHECKING
 
 import torch
 
+from ..context import is_compiling
 from ..graph.joint import OutputUse
 from ..graph.sizes import Sizes
 from ..plan.plan import PlanCost
 from ..plan.request import Compilation, Fastest, Given, Lowest, MANY_CALLS
 from ..strict import may_fail
 from .recompile import compiling, copy_of, guards_hold, Recompiler, uses_cuda_graphs
-from .tracker import is_compiling
 
 
 if TYPE_CHECKING:
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from ..plan.request import PlanRecord, PlanRequest
     from ..plan.table import PlanTable
     from .recompile import Backend
-    from .tracker import CallObserver, CallTracker
 
 
 # The values of a graph's sizes that vary, in the order of its symbols.
@@ -104,6 +103,16 @@ class Assignment(NamedTuple):
     depths: range
 
 
+class Tracker(Protocol):
+    """What a graph needs of the tracker of its calls."""
+
+    alive: dict[Any, None]
+
+    def track(
+        self, graph: CompiledGraph, compiled: CompiledPlan, apply: Any
+    ) -> Callable[..., Any]: ...
+
+
 class CompiledGraph:
     """What Dynamo calls in place of the backend's function."""
 
@@ -111,7 +120,7 @@ class CompiledGraph:
         self,
         module: fx.GraphModule,
         compile_id: CompileId,
-        tracker: CallTracker,
+        tracker: Tracker,
         backend: object,
     ) -> None:
         self.name, self.compile_id = _name(compile_id), compile_id
@@ -124,7 +133,8 @@ class CompiledGraph:
         # Set by the budget: who picks a call's plan, who is told of the call, and a
         # context for each compile.
         self.choose_plan: Callable[[CompiledGraph], CompiledPlan]
-        self.observers: list[CallObserver] = []
+        # The tracker tells each of these of the graph's calls.
+        self.observers: list[Any] = []
         self.before_call: Callable[[CompiledGraph], None] = lambda graph: None
         self.around_compile: Callable[..., Any] = contextlib.nullcontext
 

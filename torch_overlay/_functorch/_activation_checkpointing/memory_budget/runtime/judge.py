@@ -16,8 +16,13 @@ from ..plan.select import lowest_for_calls
 
 
 if TYPE_CHECKING:
-    from .controller import BudgetController
+    from collections.abc import Callable
+
+    from .eager_planner import EagerPlanner
+    from .graph_planner import GraphPlanner
     from .limit import Limit
+    from .report import MemoryReport
+    from .state import RunState
 
 
 # Peaks that differ by less than this share count as equal.
@@ -27,8 +32,15 @@ DRIFT = 0.01
 class StepJudge:
     """Acts on the peak of each step, for the controller of a run."""
 
-    def __init__(self, run: BudgetController) -> None:
-        self._run, self._monitor = run, run.monitor
+    def __init__(
+        self,
+        run: RunState,
+        graphs: GraphPlanner,
+        eager: EagerPlanner,
+        report: Callable[[bool], MemoryReport],
+    ) -> None:
+        self._run, self._monitor, self._report = run, run.monitor, report
+        self._graphs, self._eager = graphs, eager
         # By how much a step was over when more was last offloaded.
         self._last_excess = math.inf
 
@@ -52,7 +64,14 @@ class StepJudge:
         monitor.record(peak, shows_need)
         if limit is None or "cannot" in monitor.warned:
             return
-        if shows_need:
+        if (
+            shows_need
+            and peak.reserved > limit.hard
+            and self._eager.restore_checkpoints()
+        ):
+            monitor.say_plans_were_too_high(limit, peak)
+            monitor.needed = monitor.needed_allocated = 0
+        elif shows_need:
             if monitor.needs_more and (
                 peak.reserved > limit.hard or not monitor.warned
             ):
@@ -69,7 +88,7 @@ class StepJudge:
         """The base plans are over the budget. Say whether any others will do."""
         snapshot = self._run.recorder.snapshot
         has_stock = any(graph.has_stock_plan for graph in self._run.timeline.latest)
-        lowest = self._run.sharing.lowest_peak(snapshot)
+        lowest = self._graphs.sharing.lowest_peak(snapshot)
         may_fall = (
             self._run.is_measuring
             and lowest < self._monitor.needed_allocated * (1 - DRIFT)
@@ -85,7 +104,7 @@ class StepJudge:
                 return
         if not self._offload_more(limit, peak):
             self._monitor.say_it_cannot_be_met(
-                self._run.report(False), self._lowest_budget()
+                self._report(False), self._lowest_budget()
             )
 
     def _lowest_budget(self) -> int:
@@ -96,12 +115,12 @@ class StepJudge:
                 graph: lowest_for_calls(
                     graph.table, graph.sizes(graph.traced_values), first.goal_at(budget)
                 )
-                for graph, first in self._run.first_requests.items()
+                for graph, first in self._graphs.first_requests.items()
                 if graph in self._run.timeline.graphs
                 and graph.table
                 and graph.is_shared
             }
-            peak = needed + self._run.sharing.rise_with(
+            peak = needed + self._graphs.sharing.rise_with(
                 self._run.recorder.snapshot, plans
             )
             if peak <= budget:
@@ -118,7 +137,7 @@ class StepJudge:
                 self._monitor.record(step.peak, self._run.steps.shows_need)
         if self._monitor.needs_more and not (self._monitor.warned or self._run.penalty):
             self._monitor.say_it_cannot_be_met(
-                self._run.report(False), self._lowest_budget()
+                self._report(False), self._lowest_budget()
             )
 
     def _offload_more(self, limit: Limit, peak: Reading) -> bool:
@@ -128,9 +147,9 @@ class StepJudge:
             return False
         # It has not helped if the step was about as high as the last.
         is_lower = excess < self._last_excess - DRIFT * limit.reserved
-        held = max(
-            sum(call.held_bytes for call in self._run.steps.calls), offloader.moved
-        )
+        steps = self._run.steps
+        held = sum(call.held_bytes for call in steps.calls) + steps.taped_bytes
+        held = max(held, offloader.moved)
         if (
             not is_lower
             or not 0 < excess < held + self._run.recorder.snapshot.optimizer_state

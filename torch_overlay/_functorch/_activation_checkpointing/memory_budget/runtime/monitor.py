@@ -10,22 +10,15 @@ from ..graph.sizes import format_bytes
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from ..device.base import Device, Reading
     from .limit import Limit
-    from .memory_report import MemoryReport
+    from .report import MemoryReport
 
 
 log = logging.getLogger(__name__)
 
 # Below this share of the limit, a part of the memory is not worth acting on.
 WORTH_ADVICE = 0.05
-
-NOTHING_IS_COMPILED = (
-    "has no effect, because nothing has been compiled for training. If the model has "
-    "no repeated blocks, or TORCH_MEMORY_AUTO_COMPILE is 0, wrap it in torch.compile."
-)
 
 
 class Monitor:
@@ -76,6 +69,17 @@ class Monitor:
         )
         self.needed = self.needed_allocated = 0
 
+    def judge_inference(self, peak: Reading) -> None:
+        """The call was made between batches, so no plan could have made room for it."""
+        self.record(peak, shows_need=False)
+        if self._limit is not None and peak.high > self._limit.hard:
+            self.warn(
+                "inference",
+                f"was exceeded by a forward pass that took {format_bytes(peak.high)}. "
+                f"It has no backward pass, so it saves nothing that could be "
+                f"recomputed. Use a smaller batch for it.",
+            )
+
     def say_a_batch_was_skipped(self, peak: Reading) -> None:
         self.warn(
             "skipped",
@@ -106,17 +110,8 @@ class Monitor:
             f"take no memory. "
         )
 
-    def on_failure(self, then: Callable[[], None]) -> Callable[[str], None]:
-        def handle(why: str) -> None:
-            then()
-            self.say_it_may_be_exceeded(
-                f"a step could not be measured or planned ({why})"
-            )
-
-        return handle
-
     def say_it_may_be_exceeded(self, why: str) -> None:
-        self.warn("failed", f"may be exceeded: {why}. Graphs keep their lowest plans.")
+        self.warn("failed", f"may be exceeded: {why}. The lowest plans are kept.")
 
     def warn(self, cause: str, message: str) -> None:
         if self._limit is not None and cause not in self.warned:

@@ -112,9 +112,22 @@ class Offloader(CallObserver):
         """A run that has been seen to fit pays nothing for each call."""
         return not (self.host.size or self.reserve or self.is_measuring())
 
+    @property
+    def room(self) -> int:
+        """The bytes that may be allocated before something has to move."""
+        return self._limit() - self.reserve
+
+    def lacking(self, size: int) -> int:
+        """Return what has to move for a pass to allocate size more bytes."""
+        return self._level() + size - self.room
+
+    def note_moved(self, size: int) -> None:
+        self.has_moved_activations |= size > 0
+        self._moved += size
+
     def end_step(self) -> None:
         self.moved, self.waited_for = self._moved, self._waited_for
-        self.unused = self._room() - self._peak
+        self.unused = self.room - self._peak
         self._peak = self._highest_pass = self._moved = self._waited_for = 0
 
     def run_forward(
@@ -159,7 +172,7 @@ class Offloader(CallObserver):
         size = sum(each.size for each in coming if each.is_needed_from_host)
         if earlier and earlier[-1].graph is not call.graph:
             peak = max(peak, self._level() + self._highest_pass)
-        if peak + size <= self._room():
+        if peak + size <= self.room:
             for storage in coming:
                 storage.fetch()
 
@@ -185,7 +198,7 @@ class Offloader(CallObserver):
         )
         self._peak = max(self._peak, self.eager_peak() if new or self.reserve else 0)
         peak = max(self._peak, self._level())
-        is_short = peak + _STATE_PER_PARAMETER * new > self._room()
+        is_short = peak + _STATE_PER_PARAMETER * new > self.room
         if not is_away and not (is_short and (new or self.reserve) and self.host.limit):
             return step(*args, **kwargs)
         if why := optimizer_state.why_left_alone(optimizer):
@@ -210,7 +223,7 @@ class Offloader(CallObserver):
         If the device is filling up, it waits on the host for a step to show the peak.
         """
         trained = sum(x.nbytes for x in optimizer_state.parameters_of(optimizer))
-        is_tight = self._level() + trained > _LOADED_SHARE * self._room()
+        is_tight = self._level() + trained > _LOADED_SHARE * self.room
         if is_tight and parameter.device == self._device.where:
             if not optimizer_state.why_left_alone(optimizer):
                 self._optimizers.add(optimizer)
@@ -224,7 +237,7 @@ class Offloader(CallObserver):
                 self._states.fetch(parameter, state)
 
     def _step_in_parts(self, optimizer: Any, step: Callable[..., Any]) -> None:
-        states, room = self._states, self._room()
+        states, room = self._states, self.room
         trained = [
             x for x in optimizer_state.parameters_of(optimizer) if x.grad is not None
         ]
@@ -289,19 +302,16 @@ class Offloader(CallObserver):
         now = self._device.in_use()
         return now.level if now else 0
 
-    def _room(self) -> int:
-        return self._limit() - self.reserve
-
     def _stored_for(self, call: GraphCall) -> list[OffloadedStorage]:
         return [*filter(None, (ref() for ref in self._offloaded.get(call, ())))]
 
     def _make_room(self, size: int, args: tuple[Any, ...]) -> None:
         """Start to move the oldest calls' tensors, until size more bytes will fit."""
-        lacking = self._level() + size - self._room()
+        lacking = self.lacking(size)
         if lacking <= 0 or not self.host.limit or not self.may_move():
             return
         if self._collect_garbage():
-            lacking = self._level() + size - self._room()
+            lacking = self.lacking(size)
         # What this call takes, such as a mask, stays on the device in any case.
         staying = {_address(x) for x in args}
         for call in [*self._tracker.alive]:
@@ -316,8 +326,7 @@ class Offloader(CallObserver):
                 )
                 self._offloaded[call] = [*map(weakref.ref, moved)]
                 self._leaving += moved
-                self.has_moved_activations |= bool(moved)
-                self._moved += sum(each.size for each in moved)
+                self.note_moved(sum(each.size for each in moved))
                 lacking -= sum(each.size for each in moved)
 
     def _collect_garbage(self) -> bool:

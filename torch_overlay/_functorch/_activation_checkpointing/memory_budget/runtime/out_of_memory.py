@@ -7,6 +7,7 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 
+from ..context import is_in_backward
 from ..graph.sizes import format_bytes
 from ..strict import may_fail
 from .limit import Limit
@@ -55,7 +56,8 @@ def noting(explain: Callable[[], str | None]) -> Iterator[None]:
 
 def respond(budget: Budget, device: Device, controller: BudgetController | None) -> str:
     """Take back any faster plans, and return the note."""
-    limit = (controller and controller.limit) or Limit(budget, device, 0)
+    run = controller and controller.run
+    limit = (run and run.limit) or Limit(budget, device, 0)
     allocated, _, reserved = device.in_use() or (0, 0, 0)
     snapshot, _, _ = take_snapshot(device.where)
     parts = {
@@ -63,12 +65,14 @@ def respond(budget: Budget, device: Device, controller: BudgetController | None)
         "gradients": snapshot.live_gradients,
         "optimizer state": snapshot.optimizer_state,
     }
-    for call in controller.tracker.alive if controller else ():
+    for call in run.tracker.alive if run else ():
         name = f"saved by {call.graph.name}"
         cost = call.compiled.simulated(call.values, call.graph.use)
         parts[name] = parts.get(name, 0) + cost.saved_bytes
-    if controller is not None and controller.offloader is not None:
-        parts["less what is on the host"] = -controller.offloader.activation_bytes
+    if run is not None and run.offloader is not None:
+        parts["less what is on the host"] = -run.offloader.activation_bytes
+    if controller is not None:
+        parts["saved by uncompiled code"] = controller.eager.tape.holdings.held_bytes
     parts["other tensors"] = max(allocated - sum(parts.values()), 0)
     parts["reserved but free"] = free = reserved - allocated
     sizes = "; ".join(
@@ -91,20 +95,18 @@ def respond(budget: Budget, device: Device, controller: BudgetController | None)
 
 
 def _advice(controller: BudgetController | None) -> str:
-    if controller is None or not controller.graphs:
+    if controller is None or not (controller.is_in_batch or is_in_backward()):
         return (
-            "Nothing had been compiled for training yet. If the model was still being "
-            "loaded, load it sharded or in a narrower dtype. If it has no repeated "
-            "blocks, wrap it in torch.compile."
+            "No activations were being kept for a backward pass. If the model was "
+            "still being loaded, load it sharded or in a narrower dtype. Otherwise use "
+            "a smaller batch."
         )
     if controller.has_faster_plans:
         return (
-            "The graphs had been given faster plans, for steps that took less than "
-            "this one. They now go back to their lowest plans, so the step can be "
-            "tried again. To leave room from the start, lower the budget."
+            "The run had been given faster plans, for steps that took less than this "
+            "one. It now goes back to its lowest plans, so the step can be tried "
+            "again. To leave room from the start, lower the budget."
         )
     return (
-        "The graphs had their lowest plans. If the error is in eager code, such as a "
-        "head and its loss, compile that too. Otherwise use a smaller batch, and "
-        "accumulate gradients."
+        "The run had its lowest plans. Use a smaller batch, and accumulate gradients."
     )

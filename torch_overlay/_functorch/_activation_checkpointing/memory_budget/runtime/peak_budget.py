@@ -13,12 +13,13 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from ..context import keeps_graph, saved_tensors_hooks
 from ..graph.joint import OutputUse
 from ..graph.sizes import format_bytes, tensors_in
 from ..plan.request import Fastest, Lowest
 from .allocation import Allocation, Demand, Phase
 from .graph import SIZES_REMEMBERED
-from .tracker import CallObserver, keeps_graph, saved_tensors_hooks
+from .tracker import CallObserver
 
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Measures a step: the memory in use from each pass of a call to the next."""
+"""Measures a step: the memory in use from each pass of a unit to the next."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from typing import Any, NamedTuple, TYPE_CHECKING
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ..context import keeps_graph
 from ..device.base import Reading
 from ..graph.joint import OutputUse
 from ..graph.sizes import tensors_in
+from ..tape.schedule import NOTHING_HELD
 from .snapshot import MemorySnapshot, storages_of, take_snapshot, trained_by, updated
 from .timeline import Interval, Ran
-from .tracker import CallObserver, keeps_graph
+from .tracker import CallObserver
 
 
 if TYPE_CHECKING:
@@ -60,6 +62,8 @@ class StepRecorder(CallObserver):
         self._intervals: list[Interval] = []
         self._readings: list[Reading] = []
         self._before, self._reserved_before = self.snapshot, 0
+        # What the tape holds.
+        self.held = NOTHING_HELD
 
     def start(self, has_collected: bool = False) -> None:
         self.meter.stop()
@@ -76,7 +80,7 @@ class StepRecorder(CallObserver):
 
     def stop(self) -> None:
         self.meter.stop()
-        self._trained, self._intervals = [], []
+        self._trained, self._intervals, self.held = [], [], NOTHING_HELD
 
     def update_snapshot(self) -> list[torch.UntypedStorage]:
         """Return the storages that are alive, if the meter needs to be told of them."""
@@ -118,6 +122,12 @@ class StepRecorder(CallObserver):
         pairs = zip(self._intervals, self._readings)
         return max((r.high for each, r in pairs if each.ran is Ran.EAGER), default=0)
 
+    def last_reading(self) -> Reading | None:
+        """End the present interval, and return what was measured in it."""
+        self.mark(Ran.EAGER)
+        self.flush()
+        return self._readings[-1] if self.meter.is_running and self._readings else None
+
     def flush(self) -> None:
         """Take the meter's readings, which would pile up over a long accumulation."""
         self._readings += self.meter.read()
@@ -128,7 +138,7 @@ class StepRecorder(CallObserver):
         if self.meter.is_running:
             alive = tuple(c for c in self._was_alive if is_retained or c is not call)
             gradients = sum([size for x, size in self._trained if x.grad is not None])
-            self._intervals.append(Interval(ran, alive, call, gradients))
+            self._intervals.append(Interval(ran, alive, call, gradients, self.held))
             self.meter.mark()
             self._was_alive = tuple(self._tracker.alive)
 

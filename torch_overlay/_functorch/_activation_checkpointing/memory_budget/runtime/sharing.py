@@ -120,7 +120,7 @@ class BudgetSharing:
                 allocation.assign(graph, Assignment(plan, cost, range(history.deepest)))
         return max(allocation.peak - before, 0)
 
-    def set_reach(self, snapshot: MemorySnapshot, limit: int) -> None:
+    def set_reach(self, snapshot: MemorySnapshot, limit: int) -> float:
         """Work out how far batches may grow under the present plans.
 
         All but the parameters and the optimizers' state is taken to grow with them.
@@ -130,6 +130,7 @@ class BudgetSharing:
         growth = max(room / used, 1) if used > 0 else math.inf
         for history in self._timeline.graphs.values():
             history.reach = history.largest and history.largest * growth
+        return growth
 
     def _improve(self, graphs: list[CompiledGraph]) -> None:
         allocation = self._allocation

@@ -17,7 +17,7 @@ _BATCHES_WITH_NO_OPTIMIZER, _MOST_BATCHES = 2, 64
 class StepCounter:
     """Counts steps, and keeps the batches and the calls of the present one.
 
-    A batch begins with a call that finds no other alive.
+    A batch begins with a unit that finds no other alive.
     """
 
     def __init__(self) -> None:
@@ -28,6 +28,10 @@ class StepCounter:
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         self._had_skipped = False
+        # Whether uncompiled code has had more than its lowest plan, the most that the
+        # tape has held, and what it has moved to the host.
+        self.has_kept_more = False
+        self.taped_bytes = self.offloaded_bytes = 0
 
     def ends_before_a_batch(self, has_optimizer: bool) -> bool:
         will_step = has_optimizer and not self.optimizes_in_backward
@@ -45,11 +49,12 @@ class StepCounter:
 
     def begin_next(self) -> None:
         self._had_skipped = self.has_skipped
-        self.batches, self.calls = 0, []
+        self.batches, self.calls, self.has_kept_more = 0, [], False
+        self.taped_bytes = self.offloaded_bytes = 0
 
     @property
     def ran_faster_plans(self) -> bool:
-        return any(
+        return self.has_kept_more or any(
             call.compiled not in call.graph.base_plans and call.graph.is_shared
             for call in self.calls
         )

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TYPE_CHECKING
 
 from ..graph.joint import OutputUse
+from ..tape.schedule import NOTHING_HELD, Sample
 from .allocation import Phase
 
 
@@ -42,6 +43,8 @@ class Interval(NamedTuple):
     call: GraphCall | None
     # The bytes of the parameters' gradients at its end.
     gradients: int
+    # What the tape held as it began.
+    held: Sample = NOTHING_HELD
 
 
 class _OtherBytes(NamedTuple):
@@ -111,7 +114,7 @@ class Timeline:
         calls: dict[CompiledGraph, Counter[int]] = defaultdict(Counter)
         start = floor = 0
         is_new_batch = True
-        for (ran, alive, call, gradients), reading in zip(intervals, readings):
+        for (ran, alive, call, gradients, _), reading in zip(intervals, readings):
             # An output that is saved may be saved by the next call too.
             saved = sum(
                 c.compiled.simulated(c.values, OutputUse()).saved_bytes for c in alive

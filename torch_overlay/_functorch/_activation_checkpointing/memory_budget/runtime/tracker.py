@@ -10,6 +10,7 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 
+from ..context import is_compiling, is_in_backward, keeps_graph
 from ..graph.joint import OutputUse
 
 
@@ -121,22 +122,3 @@ class CallTracker:
     def _end(self, call: GraphCall) -> None:
         if self.alive.pop(call, False) is None:
             call.graph.depth -= 1
-
-
-def is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
-
-
-def keeps_graph() -> bool:
-    """Whether the backward pass that is running has retain_graph=True."""
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
-
-
-def is_compiling() -> bool:
-    """DDP calls each of its pieces on fake tensors while it compiles the next."""
-    return torch._guards.TracingContext.try_get() is not None
-
-
-def saved_tensors_hooks() -> Any:
-    """Return the pack and unpack hooks in force, as under a checkpoint, or None."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)

@@ -123,7 +123,9 @@ class Holdings:
         stretches, extents, gradients = self.stretches, [], 0
         for earlier, x in zip([None, *stretches], stretches):
             gradients += x.gradient_bytes
-            spare = self.allowance.spare_at(x.end - 1 - self.origin, gradients - _UNKNOWN)
+            spare = self.allowance.spare_at(
+                x.end - 1 - self.origin, gradients - _UNKNOWN
+            )
             boundary = None if x is spared else _boundary(earlier, x)
             extents.append(Extent(x.held_bytes, x.full_bytes, spare, boundary))
         places = choose_joins(extents, excess)

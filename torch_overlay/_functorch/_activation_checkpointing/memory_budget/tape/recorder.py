@@ -43,6 +43,10 @@ class TransparentMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
     def _should_skip_dynamo(cls) -> bool:
         # It is taken off the stack for compiled code, so Dynamo need not be imported.
         return False
@@ -104,7 +108,9 @@ class Recorder(TransparentMode):
         def describe(x: Any) -> Any:
             if isinstance(x, torch.Tensor):
                 tensors.append(x)
-                if is_dense(x) and (x.device == self._where or x.is_cpu and not x.dim()):
+                if is_dense(x) and (
+                    x.device == self._where or x.is_cpu and not x.dim()
+                ):
                     reads.append(View(value_of(x), layout_of(x)))
                     return reads[-1]
             elif type(x) is list and x and type(x[0]) is not int:
@@ -160,15 +166,15 @@ class Recorder(TransparentMode):
             result = op._op(*args, **kwargs)
 
         new = [
-            (place, x)
-            for place, x in enumerate(flattened(result))
-            if self._is_new(x)
+            (place, x) for place, x in enumerate(flattened(result)) if self._is_new(x)
         ]
         repeats = traits.may_make_integers or not _is_choice(record, new)
         position = stretch.end if repeats else UNRECORDED
         for old, x in overwritten.items():
             is_recorded = old.is_temporary and repeats
-            value = self._add(x, old.is_temporary, position if is_recorded else UNRECORDED)
+            value = self._add(
+                x, old.is_temporary, position if is_recorded else UNRECORDED
+            )
             record.writes.append((old, value))
             record.moved_bytes += x.nbytes
         for place, x in new:

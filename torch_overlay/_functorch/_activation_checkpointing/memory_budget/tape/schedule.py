@@ -109,6 +109,9 @@ class Sample(NamedTuple):
     own: int | None = None
 
 
+NOTHING_HELD = Sample(0, 0, 0)
+
+
 class Allowance:
     """The bytes that a tape may hold at each position, for a step to stay in limit."""
 

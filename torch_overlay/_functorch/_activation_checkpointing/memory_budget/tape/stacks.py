@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ..context import saved_tensors_hooks
+
 
 _native: Any = torch._C
 
@@ -23,11 +25,6 @@ def remove_mode(mode: Any) -> None:
             _native._push_on_torch_dispatch_stack(each)
 
 
-def top_hooks() -> Any:
-    """Return the pack and unpack hooks in force, as under a checkpoint, or None."""
-    return _native._autograd._top_saved_tensors_default_hooks(False)
-
-
 def add_hooks(hooks: tuple[Any, Any]) -> None:
     others = _pop_hooks()
     for each in [hooks, *others]:
@@ -40,18 +37,6 @@ def remove_hooks(hooks: tuple[Any, Any]) -> None:
             _native._autograd._push_saved_tensors_default_hooks(*each)
 
 
-def is_plain_eager() -> bool:
-    """Whether ops will really run, with no tracer or transform around them."""
-    keys = _native._TorchDispatchModeKey
-    return not (
-        any(map(_native._get_dispatch_mode, (keys.FAKE, keys.PROXY, keys.FUNCTIONAL)))
-        or _native._functorch.peek_interpreter_stack() is not None
-        or _native._get_tracing_state()
-        or torch.compiler.is_compiling()
-        or torch.fx._symbolic_trace._is_fx_tracing_flag
-    )
-
-
 def _pop_modes() -> list[Any]:
     """Return them from the bottom to the top."""
     count = _native._len_torch_dispatch_stack()
@@ -60,7 +45,7 @@ def _pop_modes() -> list[Any]:
 
 def _pop_hooks() -> list[Any]:
     found = []
-    while (hooks := top_hooks()) is not None:
+    while (hooks := saved_tensors_hooks()) is not None:
         found.append(hooks)
         _native._autograd._pop_saved_tensors_default_hooks()
     return found[::-1]

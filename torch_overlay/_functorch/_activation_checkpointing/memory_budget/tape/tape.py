@@ -10,6 +10,7 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 
+from ..context import is_in_backward, is_plain_eager, keeps_graph, saved_tensors_hooks
 from . import host_copies, stacks
 from .activations import Activation, checked, may_be_output
 from .cuts import Cutter
@@ -80,8 +81,13 @@ class Tape:
         return self._thread is not None
 
     @property
+    def is_batch_gone(self) -> bool:
+        """Whether the script has let go of all that was saved since the batch began."""
+        return len(self._starts) > 1 and not self.holdings.stretches
+
+    @property
     def has_hooks_on_top(self) -> bool:
-        hooks = stacks.top_hooks()
+        hooks = saved_tensors_hooks()
         return hooks is not None and hooks[0] is self._hooks[0]
 
     def may_start(self) -> bool:
@@ -90,8 +96,8 @@ class Tape:
             self._thread is None
             and where.type in ("cpu", "cuda")
             and _native._autograd._saved_tensors_hooks_is_enabled()
-            and stacks.top_hooks() is None
-            and stacks.is_plain_eager()
+            and saved_tensors_hooks() is None
+            and is_plain_eager()
             and not (where.type == "cuda" and torch.cuda.is_current_stream_capturing())
         )
 
@@ -185,14 +191,13 @@ class Tape:
         return where.type == "cuda" and _native._cuda_getCurrentRawStream(where.index)
 
     def _cut_at_unit(self) -> None:
-        with _unobserved():
-            self._cutter.cut()
+        self._cutter.cut()
         self._cutter.open.starts_a_unit = True
 
     def _close(self, stretch: Stretch) -> None:
         if not stretch.activation_refs:
             return
-        with self.observer.on_failure():
+        with _unobserved(), self.observer.on_failure():
             self.holdings.add(stretch)
         self._starts.append(stretch.end)
         if self._has_loss and stretch.end == self._cutter.open.end:
@@ -200,7 +205,7 @@ class Tape:
         self._fit(stretch.end)
 
     def _fit(self, position: int) -> None:
-        with self.observer.on_failure():
+        with _unobserved(), self.observer.on_failure():
             self.observer.after_fit(self.holdings.fit(position, self._spared()))
             self._sample(position)
 
@@ -264,7 +269,7 @@ class Tape:
 
     def _reach(self, stretch: Stretch, position: int, is_dropped: bool) -> None:
         """The backward pass has come to position."""
-        is_backward = _native._current_graph_task_id() != -1
+        is_backward = is_in_backward()
         if is_backward and self._thread is None:
             with self.observer.on_failure():
                 self._note_progress(stretch, position)
@@ -272,7 +277,7 @@ class Tape:
             self._drop_restored()
             restored = stretch.replay(self.device.where.type)
             self.replays += 1
-            if is_backward and not _native._autograd._get_current_graph_task_keep_graph():
+            if is_backward and not keeps_graph():
                 stretch.forget()
             else:
                 self._restored = [*map(weakref.ref, restored)]
@@ -287,7 +292,9 @@ class Tape:
         if (left := previous()) is not None:
             left.count()
         self._sample(start, stretch)
-        if left is not stretch and (coming := self.holdings.stretch_of(stretch.start - 1)):
+        if left is not stretch and (
+            coming := self.holdings.stretch_of(stretch.start - 1)
+        ):
             for stored in host_copies.on_host(coming):
                 stored.fetch()
 

@@ -14,7 +14,7 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 
-from ..heads.borrowed import BorrowedTensor
+from ..heads.borrowed import BorrowedTensor, observing_resizes
 
 
 if TYPE_CHECKING:
@@ -87,7 +87,9 @@ def value_of(x: torch.Tensor) -> Value:
     storage = x.untyped_storage()
     value = _values.get(id(storage))
     if value is None:
-        return Value(storage, False, UNRECORDED)
+        # It may be a result of compiled code, or of a checkpoint.
+        is_result = (x if x._base is None else x._base).grad_fn is not None
+        return Value(storage, is_result, UNRECORDED)
     if value.is_watched and not is_marked(x):
         return Value(storage, value.is_temporary, UNRECORDED)
     return value
@@ -227,14 +229,17 @@ def guarding_marks() -> Iterator[None]:
         return kernel
 
     aten = torch.ops.aten
-    with torch.library._scoped_library("aten", "IMPL") as library:
+    with (
+        torch.library._scoped_library("aten", "IMPL") as library,
+        observing_resizes(_before_resize),
+    ):
         for op in (aten.resize_, aten.resize_as_, aten.record_stream):
             kernel = guard(op.default)
             library.impl(op.default, kernel, "BackendSelect", with_keyset=True)
         yield
 
 
-def before_resize(storage: torch.UntypedStorage) -> None:
+def _before_resize(storage: torch.UntypedStorage) -> None:
     if (value := _values.get(id(storage))) is not None and value.is_watched:
         storage.data_ptr()
 

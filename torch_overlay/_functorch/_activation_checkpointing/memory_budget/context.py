@@ -1,0 +1,39 @@
+"""Says what the calling thread is in the middle of."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running has retain_graph=True."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def is_compiling() -> bool:
+    """DDP calls each of its pieces on fake tensors while it compiles the next."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def saved_tensors_hooks() -> Any:
+    """Return the pack and unpack hooks in force, as under a checkpoint, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def is_plain_eager() -> bool:
+    """Whether ops will really run, with no tracer or transform around them."""
+    native: Any = torch._C
+    keys = native._TorchDispatchModeKey
+    return not (
+        any(map(native._get_dispatch_mode, (keys.FAKE, keys.PROXY, keys.FUNCTIONAL)))
+        or native._functorch.peek_interpreter_stack() is not None
+        or native._get_tracing_state()
+        or torch.compiler.is_compiling()
+        or torch.fx._symbolic_trace._is_fx_tracing_flag
+    )

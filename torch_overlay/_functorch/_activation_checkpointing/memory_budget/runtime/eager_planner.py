@@ -1,0 +1,285 @@
+"""Runs the calls of uncompiled modules: on the tape, or as they are if there is room."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any, TYPE_CHECKING
+
+import torch
+
+from ..tape import host_copies
+from ..tape.schedule import LOWEST, Sample
+from ..tape.tape import Tape, TapeObserver
+from .call_sizes import CallSizes
+from .eager_profile import EagerPlan, EagerProfile, Logits
+from .first_request import fixed_bytes
+from .script_checkpoints import ScriptCheckpoints
+from .state import Stage
+from .timeline import Ran
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    from ..offload.saved_tensors import OffloadedStorage
+    from .limit import Limit
+    from .recorder import MeasuredStep
+    from .state import RunState
+
+
+# For what differs between one step and the next.
+_MARGIN = 0.01
+# A head is chunked if its logits take this part of the room. An eager loss holds three
+# tensors of that size, and all other activations would lose that memory.
+_LARGE = 1 / 32
+# Before a step is measured, a stretch's backward pass is taken to need so many times
+# what the stretch saves.
+_BACKWARD_PER_STRETCH = 2
+_LOWEST_PLAN = EagerPlan()
+
+
+class EagerPlanner(TapeObserver):
+    """before_unit is called before each call that will have a backward pass."""
+
+    def __init__(self, run: RunState, before_unit: Callable[[], None]) -> None:
+        self._run, self._before_unit = run, before_unit
+        self.tape, self.checkpoints = Tape(run.device, self), ScriptCheckpoints()
+        self._profile, self._sizes = EagerProfile(), CallSizes()
+        self._planned, self._limit = EagerPlan(), 0
+        self._inference_sizes = CallSizes()
+        # The calls that are running, and whether one awaits its backward pass.
+        self._depth, self._awaits_backward = 0, False
+        # Whether a call of the present batch has run without the tape.
+        self._is_plain = False
+        # Whether the present step has had calls. Of the part that is measured: whether
+        # it had some on the tape, some without it, and some under a faster plan.
+        self._has_calls = self._was_taped = self._was_plain = self._was_faster = False
+        # Of the present batch, and the most of any in this step.
+        self._logits = self._most_logits = Logits()
+        self._largest_logits = 0
+        self._leaving: list[OffloadedStorage] = []
+        # The bytes that the last whole step has dropped, and the total before it ended.
+        self.dropped_bytes = self._dropped_before = 0
+        run.fallbacks.append(self.use_lowest_plan)
+
+    @property
+    def plan(self) -> EagerPlan:
+        return _LOWEST_PLAN if self._run.stage is Stage.OBSERVE else self._planned
+
+    @property
+    def is_in_batch(self) -> bool:
+        if self._depth or not self._awaits_backward:
+            return self._depth > 0
+        return self._is_plain or not self.tape.is_batch_gone
+
+    @property
+    def has_new_plan(self) -> bool:
+        """Whether the plan that has been made differs from the one that was observed."""
+        return self._planned.is_faster or self._planned.allowance is not None
+
+    def run_training(
+        self, kind: object, tensors: list[torch.Tensor], forward: Callable[[], Any]
+    ) -> Any:
+        """Run a module's call that autograd records. tensors are its arguments."""
+        with self._run.planning():
+            self._before_training(kind, tensors)
+        self._depth += 1
+        try:
+            if (allowance := self.plan.allowance) is not None:
+                self.tape.holdings.allowance = allowance
+                if self.tape.may_start():
+                    return self.tape.run(forward)
+            return forward()
+        finally:
+            self._depth -= 1
+            self._finish_leaving()
+
+    def run_inference(
+        self, kind: object, tensors: list[torch.Tensor], forward: Callable[[], Any]
+    ) -> Any:
+        """Nothing can be saved in such a call, so one of a new size is only measured."""
+        run, is_new = self._run, False
+        with run.planning():
+            is_new = self._inference_sizes.growth(kind, tensors) > 1
+            self._inference_sizes.end_step(is_measured=True)
+            if is_new and (self.is_in_batch or run.tracker.alive):
+                # Its peak comes on top of the activations that are held.
+                run.observe()
+                is_new = False
+            elif run.recorder.meter.is_running and not self.is_in_batch:
+                run.recorder.flush()
+        if not is_new:
+            return forward()
+        with self._measuring_alone():
+            return forward()
+
+    def chunk_bytes(self, elements: int, element_size: int) -> int | None:
+        """Return how much of a head's logits to make at a time, or None for all."""
+        run, plan = self._run, self.plan
+        room = (
+            run.limit.reserved - fixed_bytes(run.recorder.snapshot) if run.limit else 0
+        )
+        # As a rule, the loss widens the logits to float32.
+        if elements * max(element_size, 4) <= _LARGE * room:
+            return None
+        if not plan.chunks_heads and elements <= self._largest_logits * plan.reach:
+            return None
+        if torch.is_grad_enabled():
+            count, size = self._logits
+            self._logits = Logits(count + elements, size + elements * element_size)
+            self._most_logits = max(self._most_logits, self._logits)
+        return max(int(_LARGE * room), 0)
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        """One that runs inside a forward pass, for a penalty, does not end a batch."""
+        self._run.safely(self.tape.before_backward)
+        self._finish_leaving()
+        try:
+            with self.tape.paused():
+                yield
+        finally:
+            self._run.safely(self.tape.after_backward)
+            if not self._depth:
+                self.end_batch()
+
+    def end_batch(self) -> None:
+        self._was_plain |= self._is_plain and self._run.is_measuring
+        self._awaits_backward, self._is_plain, self._logits = False, False, Logits()
+        self._sizes.end_batch()
+
+    def learn_from(self, step: MeasuredStep) -> bool:
+        """Return whether a plan can be made: no call of the step has escaped the tape."""
+        if self._was_plain or (self._has_calls and not self._was_taped):
+            return self._run.stage is not Stage.OBSERVE
+        if self._was_taped:
+            pairs = zip(step.intervals, step.readings)
+            peaks = [(x.held, y.high) for x, y in pairs if x.ran is not Ran.COMPILER]
+            self._profile.add_step(peaks, self._most_logits, not self._was_faster)
+            self._largest_logits = max(self._largest_logits, self._most_logits.elements)
+        self._sizes.end_step(is_measured=True)
+        return True
+
+    def end_step(self) -> None:
+        self._sizes.end_step(is_measured=False)
+        self._has_calls = self._was_taped = self._was_plain = self._was_faster = False
+        self._most_logits, total = Logits(), self.tape.holdings.dropped_bytes
+        self.dropped_bytes, self._dropped_before = total - self._dropped_before, total
+
+    def skips_checkpoints_from_now(self, limit: Limit) -> bool:
+        """The tape can hold a checkpoint's activations if there is room to record it."""
+        room = self._target(limit) - self._profile.lowest_peak
+        is_offloading = self._run.offloader and self._run.offloader.moved
+        if is_offloading or not self.checkpoints.start_skipping(room):
+            return False
+        self._profile = EagerProfile()
+        return True
+
+    def restore_checkpoints(self) -> bool:
+        """Return whether any had been skipped."""
+        if not self.checkpoints.stop_skipping():
+            return False
+        self._profile = EagerProfile()
+        self._run.observe()
+        return True
+
+    def make_plan(self, limit: Limit, has_graphs: bool) -> int:
+        """Return how much of the room that the lowest plans leave it has taken."""
+        snapshot, self._limit = self._run.recorder.snapshot, self._target(limit)
+        plan = self._profile.plan(
+            self._limit, snapshot.parameters + snapshot.optimizer_state
+        )
+        if has_graphs:
+            # They take whatever room is left.
+            is_faster = plan.is_faster and self._profile.saved_bytes > 0
+            plan = plan._replace(chunks_heads=True, is_faster=is_faster)
+        self._planned = plan
+        return self._profile.saved_bytes if plan.allowance is None else limit.reserved
+
+    def limit_reach(self, reach: float) -> None:
+        self._planned = self._planned._replace(reach=min(self._planned.reach, reach))
+
+    def use_lowest_plan(self) -> None:
+        self._planned = _LOWEST_PLAN
+
+    @property
+    def is_sampling(self) -> bool:  # type: ignore[override]
+        return self._run.is_measuring or bool(self._run.steps.offloaded_bytes)
+
+    def on_sample(self, sample: Sample) -> None:
+        if self._run.is_measuring:
+            self._run.recorder.mark(Ran.EAGER)
+            self._run.recorder.held = sample
+
+    def on_failure(self) -> Any:
+        return self._run.planning()
+
+    def after_fit(self, excess: float) -> None:
+        """Move the oldest stretches to the host, if nothing else will make room."""
+        self._finish_leaving()
+        offloader, steps = self._run.offloader, self._run.steps
+        if excess <= 0 or offloader is None or not offloader.host.limit:
+            return
+        stretches = self.tape.holdings.stretches
+        steps.taped_bytes = max(steps.taped_bytes, self.tape.holdings.held_bytes)
+        if excess == math.inf:
+            largest = max(
+                [x.full_bytes + x.gradient_bytes for x in stretches], default=0
+            )
+            excess = offloader.lacking(_BACKWARD_PER_STRETCH * largest)
+        else:
+            excess -= offloader.room - self._limit
+        for stretch in stretches:
+            if excess <= 0 or not offloader.may_move():
+                return
+            moved = host_copies.offload(stretch, offloader.host)
+            size = sum([each.size for each in moved])
+            self._leaving += moved
+            offloader.note_moved(size)
+            steps.offloaded_bytes += size
+            excess -= size
+
+    def _before_training(self, kind: object, tensors: list[torch.Tensor]) -> None:
+        run = self._run
+        if not self.is_in_batch:
+            self._before_unit()
+            self.tape.begin_batch()
+        self._awaits_backward = self._has_calls = True
+        growth = self._sizes.growth(kind, tensors) * self._sizes.repeats(kind)
+        if growth > self.plan.reach and run.stage is not Stage.OBSERVE:
+            run.observe()
+            self.tape.holdings.allowance = LOWEST
+            # cuDNN tries its algorithms on each new shape.
+            run.is_warming_up |= torch.backends.cudnn.benchmark
+        plan = self.plan
+        self._is_plain |= plan.allowance is None
+        run.steps.has_kept_more |= plan.is_faster
+        self._was_taped |= run.is_measuring and plan.allowance is not None
+        self._was_faster |= run.is_measuring and plan.is_faster
+
+    @contextlib.contextmanager
+    def _measuring_alone(self) -> Iterator[None]:
+        """Measure a call between batches, and leave the meter as it was found."""
+        run, recorder = self._run, self._run.recorder
+        was_running = recorder.meter.is_running
+        with run.planning():
+            if was_running:
+                recorder.mark(Ran.EAGER)
+            else:
+                recorder.start()
+        yield
+        with run.planning():
+            peak = recorder.last_reading()
+            # A script that only runs inference never ends a step.
+            if not was_running or not (run.steps.count or run.steps.batches):
+                recorder.stop()
+            if peak is not None:
+                run.monitor.judge_inference(peak)
+
+    def _target(self, limit: Limit) -> int:
+        return int(limit.allocated * (1 - _MARGIN)) - self._run.unused
+
+    def _finish_leaving(self) -> None:
+        while self._leaving:
+            self._leaving.pop().finish_copy()

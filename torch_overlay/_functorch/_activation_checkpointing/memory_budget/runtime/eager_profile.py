@@ -1,0 +1,85 @@
+"""Turns the measured steps of uncompiled code into a plan, by a pure function."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, TYPE_CHECKING
+
+from ..tape.schedule import Allowance, LOWEST
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from ..tape.schedule import Sample
+
+
+# An eager loss holds so many float32 tensors of the logits' size at once.
+_COPIES_OF_LOGITS = 3
+
+
+class EagerPlan(NamedTuple):
+    """How uncompiled code is run."""
+
+    # What the tape may hold. None if there is room to run without it.
+    allowance: Allowance | None = LOWEST
+    # Whether wide logits are kept out of memory.
+    chunks_heads: bool = True
+    # Whether it takes more memory than the lowest plan does.
+    is_faster: bool = False
+    # How far a batch may grow under it.
+    reach: float = 1
+
+
+class Logits(NamedTuple):
+    """The heads' results that one batch has kept out of memory."""
+
+    elements: int = 0
+    size: int = 0
+
+
+class EagerProfile:
+    """The highest figures of the steps that the tape has recorded from end to end."""
+
+    def __init__(self) -> None:
+        self._peaks: dict[tuple[int, bool], tuple[Sample, int]] = {}
+        # The highest of the intervals in which the tape had saved any memory, had it
+        # dropped nothing, and the most that it had saved.
+        self.eager_peak = self.saved_bytes = 0
+        # The same, had the logits been in memory too.
+        self._plain_peak = 0
+        # The highest of the steps that ran under the lowest plan.
+        self.lowest_peak = 0
+
+    def add_step(
+        self, peaks: Iterable[tuple[Sample, int]], logits: Logits, is_lowest: bool
+    ) -> None:
+        for sample, peak in peaks:
+            key, other = (sample.position, sample.own is None), peak - sample.held
+            if key not in self._peaks or other > _other_bytes(*self._peaks[key]):
+                self._peaks[key] = sample, peak
+            if sample.full > sample.held:
+                self.eager_peak = max(self.eager_peak, other + sample.full)
+                self.saved_bytes = max(self.saved_bytes, sample.full - sample.held)
+            if is_lowest:
+                self.lowest_peak = max(self.lowest_peak, peak)
+            if logits.elements:
+                loss = 4 * _COPIES_OF_LOGITS * logits.elements * (sample.own is None)
+                plain = other + max(sample.full, sample.held) + logits.size + loss
+                self._plain_peak = max(self._plain_peak, plain)
+
+    def plan(self, limit: int, fixed: int) -> EagerPlan:
+        """fixed is the part of a step's memory that does not grow with its batch."""
+        if self.eager_peak > limit:
+            allowance = Allowance(limit, self._peaks.values())
+            return EagerPlan(allowance, is_faster=self.lowest_peak < limit)
+        chunks_heads = self._plain_peak > limit
+        peak = max(self.eager_peak, self.lowest_peak)
+        peak = peak if chunks_heads else max(peak, self._plain_peak)
+        reach = (limit - fixed) / (peak - fixed) if peak > fixed else math.inf
+        is_faster = self.saved_bytes > 0 or (self._plain_peak > 0 and not chunks_heads)
+        return EagerPlan(None, chunks_heads, is_faster, max(reach, 1))
+
+
+def _other_bytes(sample: Sample, peak: int) -> int:
+    return peak - sample.held

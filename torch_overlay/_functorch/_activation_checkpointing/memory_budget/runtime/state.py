@@ -1,0 +1,108 @@
+"""What the parts of a run's budget have in common: its limit, its meter, its stage."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, TYPE_CHECKING
+
+from ..context import is_in_backward
+from ..strict import may_fail
+from .limit import Limit
+from .monitor import Monitor
+from .offloading import Offloader
+from .recorder import StepRecorder
+from .steps import StepCounter
+from .timeline import Timeline
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ..device.base import Device
+    from ..settings import Budget
+    from .tracker import CallTracker
+
+
+class Stage(enum.Enum):
+    """A run passes through these in order, and starts again when something is new."""
+
+    # Every unit runs under its lowest plan, until a typical step has been measured.
+    OBSERVE = enum.auto()
+    # The units have been given the room that was left, and a step is measured again.
+    VERIFY = enum.auto()
+    # The plans stay as they are, and the meter is off.
+    STEADY = enum.auto()
+
+
+class RunState:
+    """With no budget, limit and offloader are None."""
+
+    def __init__(
+        self,
+        budget: Budget | None,
+        device: Device,
+        tracker: CallTracker,
+        host_limit: int,
+    ) -> None:
+        self.device, self.tracker, self.stage = device, tracker, Stage.OBSERVE
+        self.recorder, self.timeline = StepRecorder(device, tracker), Timeline()
+        self.recorder.start()
+        self.limit = budget and Limit(budget, device, self.recorder.snapshot.total)
+        self.monitor, self.steps = Monitor(self.limit, device), StepCounter()
+        self.offloader: Offloader | None = None
+        if self.limit is not None and device.host_bytes_per_second:
+            self.offloader = Offloader(device, tracker, host_limit, self._offload_above)
+            self.offloader.is_measuring = lambda: self.is_measuring
+            self.offloader.eager_peak = self.recorder.eager_peak
+        # Bytes that plans must leave unused, because earlier ones were too high.
+        self.penalty = 0
+        # Of the present step. On an accelerator, one that compiles or tunes is not
+        # like the others.
+        self.is_warming_up = True
+        # Each of these takes back some faster plans, when planning has failed.
+        self.fallbacks: list[Callable[[], None]] = []
+
+    @property
+    def is_measuring(self) -> bool:
+        return self.stage is not Stage.STEADY
+
+    @property
+    def unused(self) -> int:
+        """What a new plan must leave free, for fragmentation and for past errors."""
+        margin = self.limit.margin(self.recorder.snapshot) if self.limit else 0
+        return margin + self.penalty
+
+    def observe(self) -> None:
+        """Something has changed that the faster plans do not allow for."""
+        was_measuring, self.stage = self.is_measuring, Stage.OBSERVE
+        if not (was_measuring or is_in_backward()):
+            self.recorder.start()
+
+    def measure_again(self) -> None:
+        if not self.is_measuring:
+            self.observe()
+            self.stage = Stage.VERIFY
+
+    def retreat(self, excess: int) -> None:
+        """Go back to the lowest plans, and have the next ones take excess bytes less."""
+        self.penalty += excess
+        self.observe()
+
+    def planning(self) -> Any:
+        """Return a context whose failure costs speed, and never a result."""
+        return may_fail(self._on_failure)
+
+    def safely(self, action: Callable[..., object], *args: Any) -> None:
+        with self.planning():
+            action(*args)
+
+    def _on_failure(self, why: str) -> None:
+        for fallback in self.fallbacks:
+            fallback()
+        self.monitor.say_it_may_be_exceeded(
+            f"a step could not be measured or planned ({why})"
+        )
+
+    def _offload_above(self) -> int:
+        limit = self.limit
+        return limit.reserved - limit.margin(self.recorder.snapshot) if limit else 0
