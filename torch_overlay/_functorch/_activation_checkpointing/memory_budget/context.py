@@ -35,5 +35,5 @@ def is_plain_eager() -> bool:
         or native._functorch.peek_interpreter_stack() is not None
         or native._get_tracing_state()
         or torch.compiler.is_compiling()
-        or torch.fx._symbolic_trace._is_fx_tracing_flag
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
     )

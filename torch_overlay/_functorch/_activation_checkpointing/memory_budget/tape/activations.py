@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from .values import Layout, Value
 
 
+_IN_PLACE_OR_VIEW = torch._C.DispatchKey.ADInplaceOrView
+
+
 class Activation:
     """Every saved view of one value. It lives until the last of their nodes has run."""
 
@@ -99,7 +102,9 @@ def _detach_last(tensors: list[torch.Tensor], place: int) -> bool:
     x = tensors[place]
     copies = [k for k, other in enumerate(tensors) if other is x]
     original = weakref.ref(x)
-    with torch._C._DisableTorchDispatch():
+    # Inside a dispatch mode, a detached tensor would not share the version counter.
+    views = torch._C._SetExcludeDispatchKeyGuard(_IN_PLACE_OR_VIEW, False)
+    with torch._C._DisableTorchDispatch(), views:
         for k in copies:
             tensors[k] = x.detach()
     del x

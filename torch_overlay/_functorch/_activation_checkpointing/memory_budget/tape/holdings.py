@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # Far more than any device has, so that before a step is measured no replay fits.
 _UNKNOWN = 2**60
+# Stretches are not joined for a value that passes over more boundaries than this.
+_MOST_JOINED = 8
 
 
 class _Candidate(NamedTuple):
@@ -121,12 +123,12 @@ class Holdings:
 
     def _join(self, excess: float, spared: Stretch | None) -> bool:
         stretches, extents, gradients = self.stretches, [], 0
-        for earlier, x in zip([None, *stretches], stretches):
+        for x, boundary in zip(stretches, _boundaries(stretches)):
             gradients += x.gradient_bytes
             spare = self.allowance.spare_at(
                 x.end - 1 - self.origin, gradients - _UNKNOWN
             )
-            boundary = None if x is spared else _boundary(earlier, x)
+            boundary = None if x is spared else boundary
             extents.append(Extent(x.held_bytes, x.full_bytes, spare, boundary))
         places = choose_joins(extents, excess)
         for place in places:
@@ -148,20 +150,33 @@ def may_drop(x: Activation) -> bool:
     )
 
 
-def _boundary(earlier: Stretch | None, later: Stretch) -> Item | None:
-    if earlier is None or earlier.end != later.start or later.starts_a_unit:
-        return None
-    if not (earlier.ops and later.ops):
-        return None
-    passed = [
-        value
-        for value in later.handed_on
-        if value.position >= earlier.start and (snapshot := value.snapshot())
-        if snapshot.last_read < later.end and snapshot.first_read >= later.start
+def _boundaries(stretches: list[Stretch]) -> list[Item | None]:
+    """Return what it gains and costs to join each stretch to the one before it.
+
+    A value that passes over several boundaries is freed once all of them are gone, so
+    each has a share of it.
+    """
+    starts = [x.start for x in stretches]
+    sizes, seconds = [0] * len(starts), [0.0] * len(starts)
+    for last, reader in enumerate(stretches):
+        for value in reader.handed_on:
+            first = bisect.bisect_right(starts, value.position) - 1
+            snapshot = value.snapshot()
+            if not snapshot or snapshot.last_read >= reader.end:
+                continue
+            if first >= 0 and 0 < last - first <= _MOST_JOINED:
+                for k in range(first + 1, last + 1):
+                    sizes[k] += value.size // (last - first)
+                    seconds[k] += stretches[first].seconds.get(value, 0) / (last - first)
+    return [
+        Item(seconds[k], sizes[k]) if sizes[k] and _may_join(stretches[k - 1], x) else None
+        for k, x in enumerate(stretches)
     ]
-    size = sum([value.size for value in passed])
-    seconds = sum([earlier.seconds.get(value, 0) for value in passed])
-    return Item(seconds, size) if size else None
+
+
+def _may_join(earlier: Stretch, later: Stretch) -> bool:
+    is_next = earlier.end == later.start and not later.starts_a_unit
+    return is_next and bool(earlier.ops and later.ops)
 
 
 def _alive(refs: list[weakref.ref[Activation]]) -> list[Activation]:

@@ -103,28 +103,25 @@ class Recorder(TransparentMode):
         self, record: RecordedOp, args: Any, kwargs: Any, tensors: list[torch.Tensor]
     ) -> bool:
         """Fill in the arguments, and return whether a replay could be given them."""
-        reads = record.reads
-
-        def describe(x: Any) -> Any:
-            if isinstance(x, torch.Tensor):
-                tensors.append(x)
-                if is_dense(x) and (
-                    x.device == self._where or x.is_cpu and not x.dim()
-                ):
-                    reads.append(View(value_of(x), layout_of(x)))
-                    return reads[-1]
-            elif type(x) is list and x and type(x[0]) is not int:
-                return [describe(each) for each in x]
-            return x
-
-        record.args = [describe(x) for x in args]
+        reads, describe = record.reads, self._described
+        record.args = [describe(x, reads, tensors) for x in args]
         if kwargs:
-            record.kwargs = {name: describe(x) for name, x in kwargs.items()}
+            record.kwargs = {k: describe(x, reads, tensors) for k, x in kwargs.items()}
         if len(reads) < len(tensors) or any(x.value.is_volatile for x in reads):
             return False
         # A custom function saves what it needs, and would have freed its temporaries.
         is_in_function = not _native._is_fwd_grad_enabled()
         return not (is_in_function and any(map(_is_unheld_result, reads)))
+
+    def _described(self, x: Any, reads: list[View], tensors: list[torch.Tensor]) -> Any:
+        if isinstance(x, torch.Tensor):
+            tensors.append(x)
+            if is_dense(x) and (x.device == self._where or (x.is_cpu and not x.dim())):
+                reads.append(View(value_of(x), layout_of(x)))
+                return reads[-1]
+        elif type(x) is list and x and type(x[0]) is not int:
+            return [self._described(each, reads, tensors) for each in x]
+        return x
 
     def _may_overwrite(self, written: list[torch.Tensor], traits: Traits) -> bool:
         """To replay a write to memory from outside the stretch takes a copy of it."""

@@ -73,9 +73,11 @@ class Stretch:
 
     def absorb(self, later: Stretch) -> None:
         """Take over the stretch that follows, and let go of what passes between."""
-        for value, snapshot in later.sources.items():
-            if value.position < self.start or snapshot.last_read >= later.end:
-                self.sources[value] = snapshot
+        self.sources = {
+            value: snapshot
+            for value, snapshot in (self.sources | later.sources).items()
+            if value.position < self.start or snapshot.last_read >= later.end
+        }
         for activation in later.activations:
             activation.stretch = self
         self.ops += later.ops

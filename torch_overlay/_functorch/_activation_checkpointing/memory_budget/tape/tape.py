@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
     from ..device.base import Device
     from .stretch import Stretch
+    from .values import Value
 
 
 _native: Any = torch._C
@@ -232,29 +233,30 @@ class Tape:
             if is_dense(x) and self._may_record() and not is_weight(x):
                 value = value_of(x)
                 if value.is_temporary:
-                    activation = value.activation()
-                    if activation is None or not activation.tensors:
-                        activation = self._new_activation(value)
-                    position = activation.last_use = self._cutter.open.end
-                    return activation, activation.add(x), position
+                    return self._hold(value, x)
         with _native.DisableTorchFunction():
             return x.detach() if may_be_output(x) else x, x._version, UNRECORDED
 
-    def _new_activation(self, value: Any) -> Activation:
-        cutter, is_closed = self._cutter, False
-        stretch = cutter.open
+    def _hold(self, value: Value, x: torch.Tensor) -> tuple[Activation, int, int]:
+        cutter, activation = self._cutter, value.activation()
+        position = cutter.open.end
+        if activation is not None and activation.tensors:
+            activation.last_use = position
+            return activation, activation.add(x), position
+        stretch, closed = cutter.open, None
         if UNRECORDED < value.position < stretch.start:
             if cutter.on_trial is not None and value.position >= cutter.on_trial.start:
                 stretch = cutter.on_trial
             elif (closed := self.holdings.stretch_of(value.position)) is not None:
-                stretch, is_closed = closed, True
-        activation = Activation(value, stretch, cutter.open.end)
+                stretch = closed
+        activation = Activation(value, stretch, position)
         stretch.activation_refs.append(weakref.ref(activation))
-        if is_closed:
+        place = activation.add(x)
+        if closed is not None:
             self.holdings.adopt(activation)
         elif stretch is cutter.open:
             cutter.saved_bytes += value.size
-        return activation
+        return activation, place, position
 
     def _unpack(self, packed: tuple[Any, int, int]) -> torch.Tensor:
         activation, place, position = packed
