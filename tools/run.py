@@ -16,6 +16,7 @@ usage: python3 tools/run.py TASK [ARGUMENTS]
   bench-peak      measure peak and step time against stock budgets and checkpointing
   bench-runs      train unedited scripts under TORCH_MEMORY_BUDGET and a hard limit
   bench-libraries the same for TRL, diffusers and others, with no torch.compile
+  bench-models    the same for 34 of Hugging Face's architectures, cut small
   bench-cuda      the same for real architectures on a CUDA card
   bench-peers     compare with checkpoints, Liger, offloading and tiling there
   bench-start     measure how much longer a budget takes to start there
@@ -42,6 +43,7 @@ MODULES = {
     "bench-peak": "benchmarks.peak",
     "bench-runs": "benchmarks.runs",
     "bench-libraries": "benchmarks.libraries",
+    "bench-models": "benchmarks.architectures",
     "bench-cuda": "benchmarks.cuda",
     "bench-peers": "benchmarks.peers",
     "bench-start": "benchmarks.start",

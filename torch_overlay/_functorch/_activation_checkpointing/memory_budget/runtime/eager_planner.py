@@ -50,11 +50,11 @@ class EagerPlanner(TapeObserver):
         self._inference_sizes = CallSizes()
         # The calls that are running, and whether one awaits its backward pass.
         self._depth, self._awaits_backward = 0, False
-        # Whether a call of the present batch has run without the tape.
-        self._is_plain = False
+        # Whether a call of the present batch has run under any but the lowest plan.
+        self._is_planned = False
         # Whether the present step has had calls. Of the part that is measured: whether
-        # it had some on the tape, some without it, and some under a faster plan.
-        self._has_calls = self._was_taped = self._was_plain = self._was_faster = False
+        # it had some under the lowest plan, and some under another.
+        self._has_calls = self._was_lowest = self._was_faster = False
         # Of the present batch, and the most of any in this step.
         self._logits = self._most_logits = Logits()
         self._largest_logits = 0
@@ -71,7 +71,7 @@ class EagerPlanner(TapeObserver):
     def is_in_batch(self) -> bool:
         if self._depth or not self._awaits_backward:
             return self._depth > 0
-        return self._is_plain or not self.tape.is_batch_gone
+        return not self.tape.is_batch_gone
 
     @property
     def has_new_plan(self) -> bool:
@@ -145,25 +145,25 @@ class EagerPlanner(TapeObserver):
                 self.end_batch()
 
     def end_batch(self) -> None:
-        self._was_plain |= self._is_plain and self._run.is_measuring
-        self._awaits_backward, self._is_plain, self._logits = False, False, Logits()
+        self._was_faster |= self._is_planned and self._run.is_measuring
+        self._awaits_backward, self._is_planned, self._logits = False, False, Logits()
         self._sizes.end_batch()
 
     def learn_from(self, step: MeasuredStep) -> bool:
-        """Return whether a plan can be made: no call of the step has escaped the tape."""
-        if self._was_plain or (self._has_calls and not self._was_taped):
+        """Return whether a plan can be made: that takes a step under the lowest."""
+        if self._was_faster or (self._has_calls and not self._was_lowest):
             return self._run.stage is not Stage.OBSERVE
-        if self._was_taped:
+        if self._was_lowest:
             pairs = zip(step.intervals, step.readings)
             peaks = [(x.held, y.high) for x, y in pairs if x.ran is not Ran.COMPILER]
-            self._profile.add_step(peaks, self._most_logits, not self._was_faster)
+            self._profile.add_step(peaks, self._most_logits)
             self._largest_logits = max(self._largest_logits, self._most_logits.elements)
         self._sizes.end_step(is_measured=True)
         return True
 
     def end_step(self) -> None:
         self._sizes.end_step(is_measured=False)
-        self._has_calls = self._was_taped = self._was_plain = self._was_faster = False
+        self._has_calls = self._was_lowest = self._was_faster = False
         self._most_logits, total = Logits(), self.tape.holdings.dropped_bytes
         self.dropped_bytes, self._dropped_before = total - self._dropped_before, total
 
@@ -227,7 +227,8 @@ class EagerPlanner(TapeObserver):
             largest = max(
                 [x.full_bytes + x.gradient_bytes for x in stretches], default=0
             )
-            excess = offloader.lacking(_BACKWARD_PER_STRETCH * largest)
+            coming = _BACKWARD_PER_STRETCH * largest - self.tape.open_bytes
+            excess = offloader.lacking(coming)
         else:
             excess -= offloader.room - self._limit
         for stretch in stretches:
@@ -243,6 +244,7 @@ class EagerPlanner(TapeObserver):
     def _before_training(self, kind: object, tensors: list[torch.Tensor]) -> None:
         run = self._run
         if not self.is_in_batch:
+            self._is_planned = False
             self._before_unit()
             self.tape.begin_batch()
         self._awaits_backward = self._has_calls = True
@@ -253,10 +255,9 @@ class EagerPlanner(TapeObserver):
             # cuDNN tries its algorithms on each new shape.
             run.is_warming_up |= torch.backends.cudnn.benchmark
         plan = self.plan
-        self._is_plain |= plan.allowance is None
+        self._is_planned |= plan is not _LOWEST_PLAN
         run.steps.has_kept_more |= plan.is_faster
-        self._was_taped |= run.is_measuring and plan.allowance is not None
-        self._was_faster |= run.is_measuring and plan.is_faster
+        self._was_lowest |= run.is_measuring and plan is _LOWEST_PLAN
 
     @contextlib.contextmanager
     def _measuring_alone(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from ..tape.schedule import Allowance, LOWEST
 
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Sequence
 
     from ..tape.schedule import Sample
 
@@ -39,7 +39,7 @@ class Logits(NamedTuple):
 
 
 class EagerProfile:
-    """The highest figures of the steps that the tape has recorded from end to end."""
+    """The highest figures of the steps that ran under the lowest plan throughout."""
 
     def __init__(self) -> None:
         self._peaks: dict[tuple[int, bool], tuple[Sample, int]] = {}
@@ -48,25 +48,26 @@ class EagerProfile:
         self.eager_peak = self.saved_bytes = 0
         # The same, had the logits been in memory too.
         self._plain_peak = 0
-        # The highest of the steps that ran under the lowest plan.
+        # As measured.
         self.lowest_peak = 0
 
-    def add_step(
-        self, peaks: Iterable[tuple[Sample, int]], logits: Logits, is_lowest: bool
-    ) -> None:
-        for sample, peak in peaks:
+    def add_step(self, peaks: Sequence[tuple[Sample, int]], logits: Logits) -> None:
+        for k, (sample, peak) in enumerate(peaks):
             key, other = (sample.position, sample.own is None), peak - sample.held
             if key not in self._peaks or other > _other_bytes(*self._peaks[key]):
                 self._peaks[key] = sample, peak
-            if sample.full > sample.held:
-                self.eager_peak = max(self.eager_peak, other + sample.full)
-                self.saved_bytes = max(self.saved_bytes, sample.full - sample.held)
-            if is_lowest:
-                self.lowest_peak = max(self.lowest_peak, peak)
+            full, loss = max(sample.full, sample.held), 0
+            if sample.own is None:
+                # What is dropped in the forward pass shows when its stretch closes.
+                full = max(full, *(x.full for x, _ in peaks[k : k + 2]))
+                loss = 4 * _COPIES_OF_LOGITS * logits.elements
+            if full > sample.held:
+                self.eager_peak = max(self.eager_peak, other + full)
+                self.saved_bytes = max(self.saved_bytes, full - sample.held)
             if logits.elements:
-                loss = 4 * _COPIES_OF_LOGITS * logits.elements * (sample.own is None)
-                plain = other + max(sample.full, sample.held) + logits.size + loss
+                plain = other + full + logits.size + loss
                 self._plain_peak = max(self._plain_peak, plain)
+            self.lowest_peak = max(self.lowest_peak, peak)
 
     def plan(self, limit: int, fixed: int) -> EagerPlan:
         """fixed is the part of a step's memory that does not grow with its batch."""

@@ -15,6 +15,7 @@ from .stretch import Stretch
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from .activations import Activation
     from .values import Value
 
 
@@ -25,18 +26,23 @@ _MOST_UNCHECKED = 64
 
 
 class Cutter:
-    """close is given each stretch once its end is final."""
+    """close is given each stretch once its end is final.
 
-    def __init__(self, close: Callable[[Stretch], None]) -> None:
-        self._close = close
+    release is given each activation that the script lets go of before then.
+    """
+
+    def __init__(
+        self, close: Callable[[Stretch], None], release: Callable[[Activation], None]
+    ) -> None:
+        self._close, self._release = close, release
         self.open = Stretch(0)
         # The stretch before the cut that is on trial, and that cut's width and cost.
         self.on_trial: Stretch | None = None
         self._width = self._cost = 0
         # What the open stretch has saved, or held for want of a way to make it again.
         self.saved_bytes = 0
-        # The values of both stretches that the script may still use, with the
-        # positions at which they were made.
+        # The values of both stretches and of the one before that the script may still
+        # use, with the positions at which they were made.
         self._live: list[tuple[Value, int]] = []
 
     def note(self, value: Value) -> None:
@@ -56,7 +62,7 @@ class Cutter:
             if self.saved_bytes < _SAVED_PER_CUT * self._cost:
                 return
             closed, self.on_trial = self.on_trial, None
-            self._live = [each for each in self._live if each[1] >= closed.end]
+            self._live = [each for each in self._live if each[1] >= closed.start]
             self._close(closed)
             width, cost = self._measure()
         if self.saved_bytes >= _SAVED_PER_CUT * cost:
@@ -88,5 +94,7 @@ class Cutter:
                     live.append(each)
                     width += value.size
                     largest = max(largest, value.size)
+                else:
+                    self._release(activation)
         self._live = live
         return width, min(width, 2 * largest)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import weakref
+from collections import Counter
 from typing import NamedTuple, TYPE_CHECKING
 
 from .schedule import choose_drops, choose_joins, Extent, Item, LOWEST
@@ -43,6 +44,8 @@ class Holdings:
         self._in_use: list[weakref.ref[Activation]] = []
         self._candidates: list[_Candidate] = []
         self._order = itertools.count()
+        # What the stretches that are still open may hold beyond what the script does.
+        self._slack = 0.0
         # Of the whole run.
         self.dropped_bytes = 0
 
@@ -89,14 +92,30 @@ class Holdings:
         room = self.allowance.room_at(position - self.origin)
         while (excess := self.held_bytes - room) > 0:
             self._find_candidates(spared)
-            if not (self._drop(excess) or self._join(excess, spared)):
+            if not (self._drop(excess) or self._join(position, excess, spared)):
                 break
+        self._slack = self.allowance.passing_at(position - self.origin, 0) - self.held_bytes
         return excess
+
+    def release(self, x: Activation) -> None:
+        """Its stretch is still open. It waits for the solver only if there is room."""
+        size = x.value.size
+        if x.value in x.stretch.seconds:
+            return
+        if size > self._slack and size >= x.stretch.doubtful_bytes and may_drop(x):
+            x.drop()
+            self.dropped_bytes += size
+        else:
+            self._slack -= size
+
+    def allow_for(self, stretch: Stretch) -> None:
+        """That stretch is still open, and may be holding activations already."""
+        self._slack -= sum([x.value.size for x in stretch.activations if x.tensors])
 
     def _find_candidates(self, spared: Stretch | None) -> None:
         in_use, by_op = [], dict[int, list["Activation"]]()
         for ref in self._in_use:
-            if (x := ref()) is None or x.value not in x.stretch.seconds:
+            if (x := ref()) is None or x.is_dropped or x.value not in x.stretch.seconds:
                 continue
             if x.stretch is not spared and may_drop(x):
                 by_op.setdefault(x.value.position, []).append(x)
@@ -121,16 +140,23 @@ class Holdings:
                     self.dropped_bytes += x.value.size
         return bool(places)
 
-    def _join(self, excess: float, spared: Stretch | None) -> bool:
+    def _join(self, position: int, excess: float, spared: Stretch | None) -> bool:
         stretches, extents, gradients = self.stretches, [], 0
+        # The script will let go of these, or else they count against every replay.
+        in_use = Counter[int]()
+        for each in _alive(self._in_use):
+            is_read_later = each.value.snapshot() or each.last_use > each.stretch.end
+            if each.tensors and each.stretch is not spared and not is_read_later:
+                in_use[id(each.stretch)] += each.value.size
         for x, boundary in zip(stretches, _boundaries(stretches)):
             gradients += x.gradient_bytes
             spare = self.allowance.spare_at(
                 x.end - 1 - self.origin, gradients - _UNKNOWN
             )
             boundary = None if x is spared else boundary
-            extents.append(Extent(x.held_bytes, x.full_bytes, spare, boundary))
-        places = choose_joins(extents, excess)
+            extents.append(Extent(x.held_bytes - in_use[id(x)], x.full_bytes, spare, boundary))
+        over = self.held_bytes - self.allowance.passing_at(position - self.origin, -_UNKNOWN)
+        places = choose_joins(extents, excess, over)
         for place in places:
             stretches[place - 1].absorb(stretches[place])
             stretches[place - 1].count()
@@ -144,7 +170,8 @@ def may_drop(x: Activation) -> bool:
         value.position != UNRECORDED
         and value.snapshot() is None
         and x.last_use <= stretch.end
-        and value in stretch.seconds
+        and value.position >= stretch.start
+        and bool(stretch.ops)
         and x.is_intact
         and x.is_sole_holder()
     )

@@ -235,6 +235,7 @@ class Recorder(TransparentMode):
             if (snapshot := value.snapshot()) is None:
                 if _is_unheld_result(view):
                     self._cutter.saved_bytes += value.size
+                    stretch.doubtful_bytes = max(stretch.doubtful_bytes, value.size)
                 is_sharded = self.has_sharded_weights and is_weight(x)
                 snapshot = Snapshot(value, x, stretch.end, is_sharded)
                 weight = x if x._base is None else x._base

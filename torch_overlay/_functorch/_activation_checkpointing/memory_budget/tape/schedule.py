@@ -73,15 +73,16 @@ class Extent(NamedTuple):
     boundary: Item | None
 
 
-def choose_joins(stretches: Sequence[Extent], excess: float) -> list[int]:
+def choose_joins(stretches: Sequence[Extent], excess: float, forward_excess: float) -> list[int]:
     """Return the places of the stretches to join to the ones before them.
 
     A join frees the sources between two stretches, but both are then in memory at once.
-    That must fit, or else be no further from fitting than another replay already is.
+    That must fit, or else be no further from fitting than another replay already is,
+    or than the forward pass is.
     """
     before = [0, *itertools.accumulate(x.held for x in stretches)]
     overs = [held + x.full - x.spare for held, x in zip(before, stretches)]
-    allowed = max([0, *overs])
+    allowed = max([0, forward_excess, *overs])
     candidates = sorted(
         (x.boundary.density, k, x.boundary.size)
         for k, x in enumerate(stretches)
@@ -121,34 +122,42 @@ class Allowance:
         With none, a tape holds as little as it can.
         """
         rooms: dict[int, float] = {}
+        passing: dict[int, float] = {}
         spares: dict[int, float] = {}
         for (position, held, _, own), peak in peaks:
             room = limit - (peak - held)
             rooms[position] = min(room, rooms.get(position, math.inf))
-            if own is not None:
-                spares[position] = min(room + own, spares.get(position, math.inf))
+            sizes, size = (passing, room) if own is None else (spares, room + own)
+            sizes[position] = min(size, sizes.get(position, math.inf))
         # What is held at one position is still held at all later ones.
-        self._positions, self._replays = sorted(rooms), sorted(spares)
-        backwards = [rooms[position] for position in reversed(self._positions)]
-        self._rooms = [*itertools.accumulate(backwards, min)][::-1]
-        self._spares = [spares[position] for position in self._replays]
-
-    @property
-    def is_measured(self) -> bool:
-        return bool(self._rooms)
+        positions = sorted(rooms, reverse=True)
+        lowest = itertools.accumulate([rooms[position] for position in positions], min)
+        self._rooms = _ByPosition(dict(zip(positions, lowest)))
+        self._passing, self._spares = _ByPosition(passing), _ByPosition(spares)
 
     def room_at(self, position: int) -> float:
-        """Return what may be held for the ops before position."""
-        return _at(self._positions, self._rooms, position, -math.inf)
+        """Return what may be held for the ops before position, until their turn."""
+        return self._rooms.at(position, -math.inf)
+
+    def passing_at(self, position: int, otherwise: float) -> float:
+        """Return what may be held only while the forward pass is at position."""
+        return self._passing.at(position, otherwise)
 
     def spare_at(self, position: int, otherwise: float) -> float:
         """Return what may be held while the op at position is differentiated."""
-        return _at(self._replays, self._spares, position, otherwise)
+        return self._spares.at(position, otherwise)
+
+
+class _ByPosition:
+    """Each size holds from its position to the next."""
+
+    def __init__(self, sizes: dict[int, float]) -> None:
+        self._positions = sorted(sizes)
+        self._sizes = [sizes[position] for position in self._positions]
+
+    def at(self, position: int, otherwise: float) -> float:
+        place = bisect.bisect_right(self._positions, position) - 1
+        return self._sizes[max(place, 0)] if self._sizes else otherwise
 
 
 LOWEST = Allowance(0, ())
-
-
-def _at(positions: list[int], sizes: list[float], position: int, empty: float) -> float:
-    place = bisect.bisect_right(positions, position) - 1
-    return sizes[max(place, 0)] if sizes else empty

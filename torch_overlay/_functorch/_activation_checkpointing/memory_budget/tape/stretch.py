@@ -36,6 +36,8 @@ class Stretch:
         self.starts_a_unit = False
         # The bytes of the gradients that its weights will get, and do not have yet.
         self.gradient_bytes = 0
+        # The largest of its sources that it may yet find too costly to hold.
+        self.doubtful_bytes = 0
         # As of the last count: what it holds, and would hold with nothing dropped.
         self.held_bytes = self.full_bytes = 0
         # The part of that which would be in memory with no tape.
@@ -84,6 +86,7 @@ class Stretch:
         self.activation_refs += later.activation_refs
         self.seconds |= later.seconds
         self.gradient_bytes += later.gradient_bytes
+        self.doubtful_bytes = max(self.doubtful_bytes, later.doubtful_bytes)
         self.end = later.end
         later.activation_refs = []
         later.forget()
@@ -111,8 +114,12 @@ class Stretch:
             if mask:
                 needs |= dict.fromkeys(op.made, mask)
         saved = [(x.value.size, needs.get(x.value, 0)) for x in self.activations]
-        released = 0
+        released = needed = 0
+        for x in self.activations:
+            needed |= needs.get(x.value, 0) * x.is_dropped
         for value in doubtful:
+            if needs[value] & needed:
+                continue
             if value.size >= sum(size for size, mask in saved if mask & needs[value]):
                 released |= needs[value]
                 del self.sources[value]

@@ -54,7 +54,7 @@ class Tape:
     def __init__(self, device: Device, observer: TapeObserver | None = None) -> None:
         self.device, self.observer = device, observer or TapeObserver()
         self.holdings = Holdings(device)
-        self._cutter = Cutter(self._close)
+        self._cutter = Cutter(self._close, self.holdings.release)
         self._recorder = Recorder(device.where, self._cutter, self._may_record)
         self._hooks = self._pack, self._unpack
         # The thread that is in a forward pass, its stream, and whether the mode and the
@@ -80,6 +80,11 @@ class Tape:
     @property
     def is_in_forward(self) -> bool:
         return self._thread is not None
+
+    @property
+    def open_bytes(self) -> int:
+        """What the stretch that is being recorded holds."""
+        return sum([x.value.size for x in self._cutter.open.activations if x.tensors])
 
     @property
     def is_batch_gone(self) -> bool:
@@ -204,6 +209,7 @@ class Tape:
         if self._has_loss and stretch.end == self._cutter.open.end:
             self._spared = weakref.ref(stretch)
         self._fit(stretch.end)
+        self.holdings.allow_for(self._cutter.open)
 
     def _fit(self, position: int) -> None:
         with _unobserved(), self.observer.on_failure():

@@ -53,7 +53,7 @@ class Value:
 
     __slots__ = (
         *("size", "storage", "position", "is_temporary", "is_current", "is_watched"),
-        *("is_volatile", "activation", "snapshot"),
+        *("is_volatile", "activation", "snapshot", "mark"),
     )
 
     def __init__(
@@ -72,6 +72,7 @@ class Value:
         # Weak references.
         self.activation: Any = _nothing
         self.snapshot: Any = _nothing
+        self.mark: Any = _nothing
         self.move_to(storage)
 
     def move_to(self, storage: torch.UntypedStorage) -> None:
@@ -192,11 +193,34 @@ class Snapshot:
 
     def __del__(self) -> None:
         self.tensor = None
-        if (storage := self._original()) is not None:
-            value = _values.get(id(storage))
-            # A value that can be dropped still needs its mark.
-            if value is not None and value.position == UNRECORDED:
-                storage.data_ptr()
+        _unmark(self._original())
+
+
+class Mark:
+    """While it lives, a write to its value's storage shows. It holds no memory."""
+
+    __slots__ = ("value", "__weakref__")
+
+    def __init__(self, value: Value) -> None:
+        self.value, value.mark = value, weakref.ref(self)
+
+    def __del__(self) -> None:
+        _unmark(self.value.storage())
+
+
+def mark_of(x: torch.Tensor) -> Mark:
+    """Two calls return the same mark unless x has been written in between."""
+    value = value_of(x)
+    if not value.is_watched:
+        value.is_watched = try_lazy_clone(x, x.untyped_storage()) is not None
+    return value.mark() or Mark(value)
+
+
+def _unmark(storage: Any, values: dict[int, Value] = _values) -> None:
+    """Take the mark off, unless something else needs it, as a recorded value does."""
+    if (value := values.get(id(storage))) is not None and value.is_watched:
+        if value.position == UNRECORDED and not (value.snapshot() or value.mark()):
+            storage.data_ptr()
 
 
 def is_weight(x: torch.Tensor) -> bool:

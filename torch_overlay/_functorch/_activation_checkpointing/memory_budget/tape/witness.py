@@ -14,7 +14,7 @@ from . import stacks
 from .ops import generator_of, traits_of, written_by
 from .recorded_op import flattened
 from .recorder import run_as_eager, TransparentMode
-from .values import is_dense, layout_of
+from .values import is_dense, layout_of, mark_of
 
 
 if TYPE_CHECKING:
@@ -144,9 +144,7 @@ class _Run(TransparentMode):
 
     def _describe(self, x: Any) -> object:
         if isinstance(x, torch.Tensor):
-            # An input may have been brought back from elsewhere, but a weight has not.
-            version = x._version if isinstance(x, torch.nn.Parameter) else None
-            return self._number_of(x), layout_of(x), version
+            return self._number_of(x) or mark_of(x), layout_of(x)
         return x if isinstance(x, _CONSTANTS) else type(x)
 
 
