@@ -1,7 +1,6 @@
 # Owner(s): ["module: functorch"]
 import contextlib
 import functools
-import random
 
 from memory_budget_utils import BudgetTestCase
 from peak_memory_utils import Block
@@ -16,7 +15,6 @@ with contextlib.suppress(ImportError):
     from torch._functorch._activation_checkpointing.memory_budget.blocks import (
         checkpoints,
         discovery,
-        fallback,
     )
 
 
@@ -69,32 +67,6 @@ class TestDiscovery(BudgetTestCase):
         ):
             found = checkpoints.inspect(function, lambda m: isinstance(m, Block))
             self.assertTrue(found[:2] == (modules, is_method), function)
-
-
-class TestFallback(BudgetTestCase):
-    def test_a_second_run_sees_the_same_state_and_leaves_none(self):
-        class Stateful(nn.BatchNorm1d):
-            calls = 0
-
-            def forward(self, x):
-                self.calls += 1
-                return (super().forward(x) * random.random() * self.calls).sin()
-
-        x, results = torch.randn(64, 4), []
-        for is_checkpointed in (False, True):
-            random.seed(0)
-            block = Stateful(4)
-            call = fallback.checkpointed(block, block.forward, (x,), {})
-            (call() if is_checkpointed else block(x)).sum().backward()
-            state = block.state_dict(), block.calls, random.random()
-            results.append((block.weight.grad, *state))
-        self.assertEqual(*results)
-
-    def test_a_block_that_is_handed_a_cache_is_not_run_twice(self):
-        block, x = Block(), torch.randn(4, 32)
-        self.assertIsNone(
-            fallback.checkpointed(block, block, (x,), {"cache": Holder()})
-        )
 
 
 if __name__ == "__main__":

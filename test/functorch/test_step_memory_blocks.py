@@ -1,5 +1,5 @@
 # Owner(s): ["module: functorch"]
-"""Scripts that do not call torch.compile, or that have checkpoints of their own."""
+"""Scripts whose blocks the budget is asked to compile, and their uncompiled heads."""
 
 import copy
 import functools
@@ -118,6 +118,9 @@ class TestAutoCompile(TrainingTestCase):
     def setUp(self):
         super().setUp()
         counters.clear()
+        compiling = config.patch(activation_memory_auto_compile=True)
+        compiling.__enter__()
+        self.addCleanup(compiling.__exit__, None, None, None)
 
     @parametrize("backend", ["aot_eager", slow("inductor")])
     def test_blocks_are_compiled_once_and_draw_what_eager_draws(self, backend):
@@ -174,7 +177,7 @@ class TestAutoCompile(TrainingTestCase):
         with config.patch(activation_memory_auto_compile=False):
             run.steps()
         self.assertEqual(counters["stats"]["unique_graphs"], 0)
-        self.assertIn("nothing has been compiled for training", *run.warnings)
+        self.assertEqual(run.warnings, [])
 
     def test_lengths_that_vary_are_traced_twice(self):
         run = Training(Blocks(6))
@@ -185,7 +188,7 @@ class TestAutoCompile(TrainingTestCase):
         self.assertEqual(counters["stats"]["unique_graphs"], 2 * 2)
         self.assertLessEqual(torch.compiler.memory_report().measured_peak, run.budget)
 
-    def test_a_block_that_cannot_be_compiled_is_checkpointed(self):
+    def test_a_block_that_cannot_be_compiled_goes_to_the_tape(self):
         class Branching(Block):
             def __init__(self):
                 super().__init__()
@@ -196,7 +199,7 @@ class TestAutoCompile(TrainingTestCase):
 
         peak, (message,) = self.compare(script(Branching), BUDGET)
         self.assertLessEqual(peak, BUDGET)
-        self.assertRegex(message, "cannot compile Branching.*under a checkpoint")
+        self.assertRegex(message, "cannot compile Branching.*runs uncompiled")
         self.assertRegex(*self.report.left_alone, "Branching, not compiled")
 
     @lenient()
@@ -210,7 +213,7 @@ class TestAutoCompile(TrainingTestCase):
 
     def test_says_how_to_get_a_second_derivative(self):
         run = Training(Blocks(2))
-        with self.assertWarnsRegex(UserWarning, "set TORCH_MEMORY_AUTO_COMPILE=0"):
+        with self.assertWarnsRegex(UserWarning, "unset TORCH_MEMORY_AUTO_COMPILE"):
             loss = run.net(torch.randn(8, 32))
             torch.autograd.grad(loss, run.net.parameters(), create_graph=True)
 
@@ -243,9 +246,16 @@ class TestAutoCompile(TrainingTestCase):
             str(self.report), "checkpoint of .*sin.\n.*checkpoint of Block"
         )
 
+
+@instantiate_parametrized_tests
+class TestUncompiledHead(TrainingTestCase):
+    @parametrize("is_compiled", [False, True])
     @parametrize("name", [*LOSSES])
-    def test_an_eager_head_is_chunked_with_its_loss(self, name):
-        self.assertFits(head_script(LOSSES[name]), 12_000_000, steps=3)
+    def test_it_is_chunked_with_its_loss(self, name, is_compiled):
+        counters.clear()
+        with config.patch(activation_memory_auto_compile=is_compiled):
+            self.assertFits(head_script(LOSSES[name]), 12_000_000, steps=3)
+        self.assertEqual(counters["stats"]["unique_graphs"] > 0, is_compiled)
 
     def test_narrow_logits_count_as_the_loss_widens_them(self):
         # The logits take 1 MB, and an eager loss 6 MB.

@@ -35,7 +35,7 @@ with contextlib.suppress(ImportError):
         planner,
     )
     from torch._functorch._activation_checkpointing.memory_budget.runtime import (
-        controller,
+        graph_planner,
     )
     from torch._functorch._activation_checkpointing.memory_budget.runtime.sharing import (
         BudgetSharing,
@@ -57,7 +57,7 @@ class TestStepBudget(TrainingTestCase):
             else torch.compile(net, backend=backend)
         )
         run = Training(net)
-        with self.assertLogs(controller.log) as logs:
+        with self.assertLogs(graph_planner.log) as logs:
             self.assertEqual(run.steps(), want)
         self.assertRegex(*logs.output, "measured at .* Compiling again")
         self.assertUsesTheBudget(run)
@@ -217,13 +217,8 @@ class TestStepBudget(TrainingTestCase):
         run = Training(by_block(Blocks(6)))
         with mock.patch.object(BudgetSharing, "assign", side_effect=KeyError("oh")):
             run.steps()
-        self.assertRegex(*run.warnings, "KeyError.*keep their lowest plans")
+        self.assertRegex(*run.warnings, "KeyError.*lowest plans are kept")
         self.assertLessEqual(run.peak(), run.budget)
-
-    def test_says_if_nothing_is_compiled(self):
-        run = Training(Blocks(1))
-        run.steps()
-        self.assertIn("nothing has been compiled for training", *run.warnings)
 
     def test_does_not_compile_again_where_that_is_an_error(self):
         run = Training(by_block(Blocks(6)))
@@ -265,7 +260,8 @@ class TestStepBudget(TrainingTestCase):
                 Training(by_block(Blocks(6), "inductor")).steps()
         self.assertEqual(counters["aot_autograd"]["autograd_cache_miss"], 0)
         self.assertGreaterEqual(counters["aot_autograd"]["autograd_cache_hit"], 2)
-        plans = [p for g in process.controller.graphs for p in g.faster_plans.values()]
+        graphs = process.controller.graphs.graphs
+        plans = [plan for graph in graphs for plan in graph.faster_plans.values()]
         self.assertTrue(plans and all(plan.record.check for plan in plans))
 
     def test_the_variable(self):
@@ -280,7 +276,7 @@ class TestStepBudget(TrainingTestCase):
             ).stderr
 
         self.assertIn("TORCH_MEMORY_BUDGET is '24', but must be", run("24"))
-        self.assertIn("('24GiB') has no effect", run("24GiB"))
+        self.assertEqual(run("24GiB"), "")
 
 
 class TestBudgetForOneGraph(PeakTestCase):

@@ -4,6 +4,7 @@ The oldest and newest release need their wheels: `python3 tools/run.py wheels`.
 """
 
 import ast
+import graphlib
 import os
 import py_compile
 import subprocess
@@ -136,8 +137,9 @@ def test_what_a_released_version_applied(tmp_path, git, commit, then):
 
 def test_imports_run_one_way():
     """A part may import only those listed before it. Few may read config."""
-    order = """solver knapsack strict graph rules stock settings device costs plan
-    backends chunking heads offload report partition runtime blocks hooks
+    order = """solver knapsack switches strict context graph rules stock settings device
+    costs plan backends chunking heads offload tape report partition runtime blocks
+    hooks
     """.split()  # noqa: SIM905
     top = PATCH_SET.root / "torch_overlay/_functorch"
     for file in top.glob("*/*/**/*.py"):
@@ -157,6 +159,21 @@ def test_imports_run_one_way():
                     )
                     assert "config" not in parts or may_read
                     assert used <= rank, f"{file.name} imports {'.'.join(parts)}"
+
+
+def test_there_is_no_import_cycle():
+    """Imports in functions and under TYPE_CHECKING count too."""
+    files = {*PATCH_SET.root.glob("torch_overlay/**/*.py")}
+    imports = {file: set() for file in files}
+    for file in files:
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = file.parents[node.level - 1]
+                base = base.joinpath(*filter(None, (node.module or "").split(".")))
+                names = [base, *(base / alias.name for alias in node.names)]
+                imports[file] |= {name.with_suffix(".py") for name in names} & files
+    assert sum(map(len, imports.values())) > len(files)
+    graphlib.TopologicalSorter(imports).prepare()
 
 
 @pytest.mark.parametrize("release", [OLDEST, NEWEST])
@@ -227,7 +244,7 @@ def test_each_concern_imports_only_what_it_requires(concern):
 def test_the_stacks_apply_one_on_another(tmp_path, git, capsys):
     repository = stock_repository(tmp_path / "repository", git)
     sizes = []
-    for stack in ("fixes", "solver", "planner", "run"):
+    for stack in ("fixes", "solver", "planner", "means", "tape", "run"):
         assert main(["export", str(tmp_path / stack), "--stack", stack]) == 0
         mails = sorted(tmp_path.glob(f"{stack}/*.patch"))
         git(repository, "am", *mails)
@@ -236,7 +253,7 @@ def test_the_stacks_apply_one_on_another(tmp_path, git, capsys):
     assert max(sizes) < 10
     assert sum(sizes) == len(CONCERNS)
     assert main(["export", str(tmp_path / "out"), "--stack", "other"]) == 2
-    assert "choose from fixes, solver, planner, run" in capsys.readouterr().err
+    assert "choose from fixes, solver, planner, means" in capsys.readouterr().err
 
 
 def test_the_first_commit_is_a_few_lines(tmp_path):

@@ -18,9 +18,9 @@ import time
 import warnings
 from typing import Any, NamedTuple
 
-import tensor_bytes
 import transformers
 
+import tensor_bytes
 import torch
 
 
@@ -30,7 +30,9 @@ _SIZES: dict[str, Any] = {
     **dict.fromkeys(("hidden_size", "d_model", "embedding_size"), _WIDTH),
     **dict.fromkeys(("word_embed_proj_dim", "pooler_hidden_size"), _WIDTH),
     **dict.fromkeys(("intermediate_size", "d_ff", "ffn_dim", "n_inner"), 4 * _WIDTH),
-    **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim", "ffn_hidden_size"), 4 * _WIDTH),
+    **dict.fromkeys(
+        ("encoder_ffn_dim", "decoder_ffn_dim", "ffn_hidden_size"), 4 * _WIDTH
+    ),
     **dict.fromkeys(("moe_intermediate_size", "shared_intermediate_size"), _WIDTH),
     **dict.fromkeys(("shared_expert_intermediate_size", "mamba_d_ssm"), 2 * _WIDTH),
     **dict.fromkeys(("num_hidden_layers", "num_decoder_layers"), _LAYERS),
@@ -63,8 +65,8 @@ _OWN_SIZES: dict[str, dict[str, Any]] = {
 }
 _KINDS = {
     "AutoModelForCausalLM": (
-        "llama qwen2 qwen3 mistral gemma2 gemma3_text phi3 gpt2 gpt_neox gptj opt bloom "
-        "falcon olmo2 cohere starcoder2 "
+        "llama qwen2 qwen3 mistral gemma2 gemma3_text phi3 gpt2 gpt_neox gptj opt "
+        "bloom falcon olmo2 cohere starcoder2 "
         "mixtral qwen3_moe olmoe granitemoe deepseek_v3 gpt_oss "
         "mamba mamba2 jamba bamba qwen3_next lfm2"
     ),

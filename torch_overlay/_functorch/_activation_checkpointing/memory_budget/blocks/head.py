@@ -46,7 +46,7 @@ def logits_of(
     hidden: Any,
     weight: Any,
     bias: Any = None,
-) -> torch.Tensor:
+) -> Any:
     x = F.linear(hidden, weight.to(dtype), bias if bias is None else bias.to(dtype))
     return _after(steps, x)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, TYPE_CHECKING
+from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -29,13 +29,20 @@ if TYPE_CHECKING:
     from ..graph.op_call import Operand
     from ..graph.sizes import Sizes
     from .loop_body import Input, LoopBody, Output
-    from .rewrite import Loop
+    from .regions import Region
 
 
 # Starting a chunk takes about this long in Python, on any device.
 _START_SECONDS = 1e-4
 # For each row of a chunk, to find those that a cut keeps: a few tensors of int64.
 _INDEX_BYTES = 64
+
+
+class Loop(NamedTuple):
+    """A call of by_rows, and the region that it runs a part of."""
+
+    node: fx.Node
+    region: Region
 
 
 def cost_of_ops(nodes: Iterable[fx.Node], sizes: Sizes, is_fused: bool) -> OpCost:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from typing import Any, NamedTuple, TYPE_CHECKING
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch import fx
@@ -22,7 +22,7 @@ from .axes import shape_of
 from .hoisting import hoist
 from .inlining import ORIGIN
 from .loop import by_rows
-from .loop_costs import cost_of_ops
+from .loop_costs import cost_of_ops, Loop
 from .optional_gradients import OptionalGradients
 from .regions import Region
 from .scaling import scaled
@@ -41,13 +41,6 @@ if TYPE_CHECKING:
 
 
 aten = torch.ops.aten
-
-
-class Loop(NamedTuple):
-    """A call of by_rows, and the region that it runs a part of."""
-
-    node: fx.Node
-    region: Region
 
 
 class ChunkedGraph:

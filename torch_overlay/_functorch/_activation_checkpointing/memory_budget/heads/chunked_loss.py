@@ -5,7 +5,6 @@ It needs no compiler. No logits are saved: the backward pass makes each chunk ag
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -45,7 +44,7 @@ def row_losses(
             return loss(logits, target)
 
     tensors = target, hidden, weight, bias
-    return _RowLosses.apply(loss_as_called, rows, *tensors)  # type: ignore[no-any-return, no-untyped-call]
+    return _RowLosses.apply(loss_as_called, rows, *tensors)  # type: ignore[no-any-return]
 
 
 class _RowLosses(torch.autograd.Function):
@@ -60,7 +59,7 @@ class _RowLosses(torch.autograd.Function):
             return torch.cat([loss(F.linear(x, weight, bias), y) for x, y in chunks])
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         target, hidden, *weights = ctx.saved_tensors
         needs = ctx.needs_input_grad[3:]
         with _without_autocast(hidden):
@@ -114,5 +113,5 @@ def _cast(weights: list[Any], dtype: torch.dtype) -> list[Any]:
     return [x if x is None else x.to(dtype) for x in weights]
 
 
-def _without_autocast(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+def _without_autocast(x: torch.Tensor) -> torch.autocast:
     return torch.autocast(x.device.type, enabled=False)

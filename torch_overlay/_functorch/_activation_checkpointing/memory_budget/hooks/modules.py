@@ -134,7 +134,7 @@ class ModuleCalls:
         return result
 
     def pause(self) -> contextlib.AbstractContextManager[None] | None:
-        """Return a context that takes the tape's mode and hooks away, if they are on."""
+        """If the tape's mode and hooks are on, return a context without them."""
         controller = self._thread.controller
         if controller is None or not controller.eager.tape.is_recording:
             return None

@@ -112,7 +112,7 @@ def memory_report() -> MemoryReport:
 
 
 def _controller_for(tensors: list[torch.Tensor]) -> BudgetController:
-    """Return the controller. If there is none yet, tensors say which device it is for."""
+    """Return the controller. If there is none yet, tensors give its device."""
     return controller or _start_on(device_of(tensors))
 
 

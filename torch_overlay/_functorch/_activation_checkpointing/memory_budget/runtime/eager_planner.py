@@ -1,4 +1,4 @@
-"""Runs the calls of uncompiled modules: on the tape, or as they are if there is room."""
+"""Runs the calls of uncompiled modules: on the tape, or as they are, given room."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class EagerPlanner(TapeObserver):
 
     @property
     def has_new_plan(self) -> bool:
-        """Whether the plan that has been made differs from the one that was observed."""
+        """Whether the plan that has been made differs from the one observed."""
         return self._planned.is_faster or self._planned.allowance is not None
 
     def run_training(
@@ -98,7 +98,7 @@ class EagerPlanner(TapeObserver):
     def run_inference(
         self, kind: object, tensors: list[torch.Tensor], forward: Callable[[], Any]
     ) -> Any:
-        """Nothing can be saved in such a call, so one of a new size is only measured."""
+        """Such a call saves nothing, so one of a new size is only measured."""
         run, is_new = self._run, False
         with run.planning():
             is_new = self._inference_sizes.growth(kind, tensors) > 1
@@ -168,7 +168,7 @@ class EagerPlanner(TapeObserver):
         self.dropped_bytes, self._dropped_before = total - self._dropped_before, total
 
     def skips_checkpoints_from_now(self, limit: Limit) -> bool:
-        """The tape can hold a checkpoint's activations if there is room to record it."""
+        """The tape can take a checkpoint's place if there is room to record it."""
         room = self._target(limit) - self._profile.lowest_peak
         is_offloading = self._run.offloader and self._run.offloader.moved
         if is_offloading or not self.checkpoints.start_skipping(room):

@@ -56,7 +56,7 @@ def noting(explain: Callable[[], str | None]) -> Iterator[None]:
 
 def respond(budget: Budget, device: Device, controller: BudgetController | None) -> str:
     """Take back any faster plans, and return the note."""
-    run = controller and controller.run
+    run = controller.run if controller else None
     limit = (run and run.limit) or Limit(budget, device, 0)
     allocated, _, reserved = device.in_use() or (0, 0, 0)
     snapshot, _, _ = take_snapshot(device.where)

@@ -84,7 +84,7 @@ class RunState:
             self.stage = Stage.VERIFY
 
     def retreat(self, excess: int) -> None:
-        """Go back to the lowest plans, and have the next ones take excess bytes less."""
+        """Go back to the lowest plans. The next ones take excess bytes less."""
         self.penalty += excess
         self.observe()
 

@@ -137,5 +137,5 @@ def may_be_output(x: torch.Tensor) -> bool:
     return (
         x._is_view()
         or isinstance(node, torch.autograd.function.BackwardCFunction)
-        or node._sequence_nr() >= torch._C._autograd._get_sequence_nr() - 1  # type: ignore[attr-defined]
+        or node._sequence_nr() >= torch._C._autograd._get_sequence_nr() - 1
     )

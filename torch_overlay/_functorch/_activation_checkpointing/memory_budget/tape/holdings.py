@@ -94,7 +94,9 @@ class Holdings:
             self._find_candidates(spared)
             if not (self._drop(excess) or self._join(position, excess, spared)):
                 break
-        self._slack = self.allowance.passing_at(position - self.origin, 0) - self.held_bytes
+        self._slack = (
+            self.allowance.passing_at(position - self.origin, 0) - self.held_bytes
+        )
         return excess
 
     def release(self, x: Activation) -> None:
@@ -154,8 +156,12 @@ class Holdings:
                 x.end - 1 - self.origin, gradients - _UNKNOWN
             )
             boundary = None if x is spared else boundary
-            extents.append(Extent(x.held_bytes - in_use[id(x)], x.full_bytes, spare, boundary))
-        over = self.held_bytes - self.allowance.passing_at(position - self.origin, -_UNKNOWN)
+            extents.append(
+                Extent(x.held_bytes - in_use[id(x)], x.full_bytes, spare, boundary)
+            )
+        over = self.held_bytes - self.allowance.passing_at(
+            position - self.origin, -_UNKNOWN
+        )
         places = choose_joins(extents, excess, over)
         for place in places:
             stretches[place - 1].absorb(stretches[place])
@@ -194,9 +200,13 @@ def _boundaries(stretches: list[Stretch]) -> list[Item | None]:
             if first >= 0 and 0 < last - first <= _MOST_JOINED:
                 for k in range(first + 1, last + 1):
                     sizes[k] += value.size // (last - first)
-                    seconds[k] += stretches[first].seconds.get(value, 0) / (last - first)
+                    seconds[k] += stretches[first].seconds.get(value, 0) / (
+                        last - first
+                    )
     return [
-        Item(seconds[k], sizes[k]) if sizes[k] and _may_join(stretches[k - 1], x) else None
+        Item(seconds[k], sizes[k])
+        if sizes[k] and _may_join(stretches[k - 1], x)
+        else None
         for k, x in enumerate(stretches)
     ]
 

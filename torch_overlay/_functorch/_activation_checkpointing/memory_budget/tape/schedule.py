@@ -73,7 +73,9 @@ class Extent(NamedTuple):
     boundary: Item | None
 
 
-def choose_joins(stretches: Sequence[Extent], excess: float, forward_excess: float) -> list[int]:
+def choose_joins(
+    stretches: Sequence[Extent], excess: float, forward_excess: float
+) -> list[int]:
     """Return the places of the stretches to join to the ones before them.
 
     A join frees the sources between two stretches, but both are then in memory at once.

@@ -115,8 +115,8 @@ class Stretch:
                 needs |= dict.fromkeys(op.made, mask)
         saved = [(x.value.size, needs.get(x.value, 0)) for x in self.activations]
         released = needed = 0
-        for x in self.activations:
-            needed |= needs.get(x.value, 0) * x.is_dropped
+        for activation in self.activations:
+            needed |= needs.get(activation.value, 0) * activation.is_dropped
         for value in doubtful:
             if needs[value] & needed:
                 continue

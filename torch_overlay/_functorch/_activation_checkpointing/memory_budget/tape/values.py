@@ -64,6 +64,7 @@ class Value:
         self.position = position
         # Whether a forward pass allocated it, so that to keep it costs memory.
         self.is_temporary = is_temporary
+        self.is_current = True
         # Whether its storage has been marked, so that a missing mark means a write.
         self.is_watched = False
         # Whether it is in a buffer that is written piece by piece, as a cache is. To
@@ -127,7 +128,7 @@ for _name in (
     *("Sparse", "SparseCsr", "MkldnnCPU", "NestedTensor", "FuncTorchBatched"),
     *("FuncTorchGradWrapper", "Batched"),
 ):
-    _key = torch._C._parse_dispatch_key(_name)  # type: ignore[attr-defined]
+    _key: Any = torch._C._parse_dispatch_key(_name)
     _UNUSUAL_KEYS |= torch._C.DispatchKeySet(_key).raw_repr()
 
 
