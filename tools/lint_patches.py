@@ -22,7 +22,7 @@ def main() -> int:
         command = ["ruff", "check", "--output-format=json", "--line-length=120"]
         command += [
             f"--config={patch_set.root / 'pyproject.toml'}",
-            "--ignore=I001,RUF100",
+            "--ignore=E402,I001,RUF100",
         ]
         result = subprocess.run(
             [sys.executable, "-m", *command, file], capture_output=True

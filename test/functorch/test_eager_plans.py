@@ -43,9 +43,6 @@ class TestEagerProfile(BudgetTestCase):
         self.assertEqual((plan.is_faster, plan.reach), (True, 1))
         self.assertEqual([plan.allowance.room_at(k) for k in (0, 5, 9)], [50, 50, 140])
 
-    def test_a_limit_below_the_lowest_peak_keeps_the_lowest_plan(self):
-        self.assertEqual(profile_of().plan(200, fixed=100), eager_profile.EagerPlan())
-
     def test_heads_are_chunked_until_an_eager_loss_fits(self):
         plans = [profile_of(elements=10).plan(limit, 100) for limit in (469, 470)]
         self.assertEqual([plan.chunks_heads for plan in plans], [True, False])

@@ -22,6 +22,7 @@ import transformers
 
 import tensor_bytes
 import torch
+from torch._functorch import config as settings
 
 
 _WIDTH, _LAYERS, _VOCABULARY, _BATCH, _LENGTH, _STEPS = 64, 8, 96, 4, 256, 5
@@ -141,7 +142,7 @@ def main() -> int:
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     # Chunking changes roundings.
-    torch._functorch.config.activation_peak_memory_split_rows = False
+    settings.activation_peak_memory_split_rows = False
     print("| Model | Eager | Checkpoints | Our peak, to theirs | Our time | Missed |")
     print("|---|---|---|---|---|---|", flush=True)
     for name in parser.parse_args().models:

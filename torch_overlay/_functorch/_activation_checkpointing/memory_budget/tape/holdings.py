@@ -8,7 +8,15 @@ import weakref
 from collections import Counter
 from typing import NamedTuple, TYPE_CHECKING
 
-from .schedule import choose_drops, choose_joins, Extent, Item, LOWEST
+from .schedule import (
+    choose_drops,
+    choose_first_part,
+    choose_joins,
+    Extent,
+    Item,
+    LOWEST,
+    Part,
+)
 from .values import UNRECORDED
 
 
@@ -46,6 +54,8 @@ class Holdings:
         self._order = itertools.count()
         # What the stretches that are still open may hold beyond what the script does.
         self._slack = 0.0
+        # Before this position, to drop all that could be dropped was not enough.
+        self._exhausted_at = 0
         # Of the whole run.
         self.dropped_bytes = 0
 
@@ -90,10 +100,14 @@ class Holdings:
         spared is about to be differentiated, so to drop any of it would gain nothing.
         """
         room = self.allowance.room_at(position - self.origin)
+        if self._exhausted_at > self.origin:
+            self._find_candidates(spared)
         while (excess := self.held_bytes - room) > 0:
             self._find_candidates(spared)
-            if not (self._drop(excess) or self._join(position, excess, spared)):
-                break
+            if not self._drop(excess):
+                self._exhausted_at = position
+                if not self._join(position, excess, spared):
+                    break
         self._slack = (
             self.allowance.passing_at(position - self.origin, 0) - self.held_bytes
         )
@@ -114,15 +128,35 @@ class Holdings:
         """That stretch is still open, and may be holding activations already."""
         self._slack -= sum([x.value.size for x in stretch.activations if x.tensors])
 
+    def first_part(self, stretch: Stretch, last: int) -> int:
+        """Return the earliest part to replay, when the backward pass comes to last."""
+        if not last:
+            return 0
+        dropped, sources = Counter[int](), Counter[int]()
+        for x in stretch.dropped_in(0, last):
+            dropped[min(stretch.part_at(x.last_use), last)] += x.value.size
+        for value, read in stretch.joined.items():
+            sources[stretch.part_at(read + 1)] += value.size
+        stretch.count()
+        held = sum([x.held_bytes for x in self.stretches if x.start <= stretch.start])
+        held -= sum([value.size for value in stretch.remade])
+        ends = [end - 1 - self.origin for end in [*stretch.joints, stretch.end]]
+        rooms = [self.allowance.spare_at(end, 0) - held for end in ends[: last + 1]]
+        return choose_first_part(
+            [Part(dropped[k], sources[k], room) for k, room in enumerate(rooms)]
+        )
+
     def _find_candidates(self, spared: Stretch | None) -> None:
         in_use, by_op = [], dict[int, list["Activation"]]()
         for ref in self._in_use:
             if (x := ref()) is None or x.is_dropped or x.value not in x.stretch.seconds:
                 continue
-            if x.stretch is not spared and may_drop(x):
+            if x.stretch is spared or not may_drop(x):
+                in_use += [ref] * x.value.is_current
+            elif x.value.position < self._exhausted_at:
+                self._drop_one(x)
+            else:
                 by_op.setdefault(x.value.position, []).append(x)
-            elif x.value.is_current:
-                in_use.append(ref)
         self._in_use = in_use
         # An op that runs again makes all of its results, so they go together.
         for position, group in by_op.items():
@@ -137,10 +171,13 @@ class Holdings:
         for place in reversed(places):
             for x in _alive(self._candidates.pop(place).activations):
                 if may_drop(x):
-                    x.drop()
-                    x.stretch.held_bytes -= x.value.size
-                    self.dropped_bytes += x.value.size
+                    self._drop_one(x)
         return bool(places)
+
+    def _drop_one(self, x: Activation) -> None:
+        x.drop()
+        x.stretch.held_bytes -= x.value.size
+        self.dropped_bytes += x.value.size
 
     def _join(self, position: int, excess: float, spared: Stretch | None) -> bool:
         stretches, extents, gradients = self.stretches, [], 0
@@ -156,15 +193,16 @@ class Holdings:
                 x.end - 1 - self.origin, gradients - _UNKNOWN
             )
             boundary = None if x is spared else boundary
-            extents.append(
-                Extent(x.held_bytes - in_use[id(x)], x.full_bytes, spare, boundary)
-            )
+            held, least = x.held_bytes - in_use[id(x)], min(x.least_bytes, x.full_bytes)
+            joined = sum([value.size for value in x.joined])
+            extents.append(Extent(held, x.full_bytes, least, joined, spare, boundary))
         over = self.held_bytes - self.allowance.passing_at(
             position - self.origin, -_UNKNOWN
         )
         places = choose_joins(extents, excess, over)
         for place in places:
-            stretches[place - 1].absorb(stretches[place])
+            least = extents[place - 1].least_with(extents[place])
+            stretches[place - 1].join(stretches[place], least)
             stretches[place - 1].count()
         return bool(places)
 

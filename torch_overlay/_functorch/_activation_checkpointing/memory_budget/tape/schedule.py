@@ -65,12 +65,18 @@ class Extent(NamedTuple):
     """The bytes of one stretch, for deciding whether to join it to the one before."""
 
     held: int
-    # Once it has been replayed.
+    # Once it has been replayed whole, and the most if it is replayed part by part.
     full: int
-    # What the rest of the step leaves of the budget at that time.
+    least: float
+    # The values that pass between its parts.
+    joined: int
+    # What the rest of the step leaves of the budget while it is differentiated.
     spare: float
     # The sources that the stretch before it makes, or None if the two must stay apart.
     boundary: Item | None
+
+    def least_with(self, later: Extent) -> float:
+        return max(self.least, self.held + self.joined + later.least)
 
 
 def choose_joins(
@@ -78,26 +84,54 @@ def choose_joins(
 ) -> list[int]:
     """Return the places of the stretches to join to the ones before them.
 
-    A join frees the sources between two stretches, but both are then in memory at once.
-    That must fit, or else be no further from fitting than another replay already is,
-    or than the forward pass is.
+    A join frees the sources between two stretches. That is nearly free if there is room
+    to replay both at once, and otherwise the earlier one is replayed twice. Either way
+    the sources come back for the replay, so that must fit, or else be no further from
+    fitting than another replay already is, or than the forward pass is.
     """
     before = [0, *itertools.accumulate(x.held for x in stretches)]
-    overs = [held + x.full - x.spare for held, x in zip(before, stretches)]
-    allowed = max([0, forward_excess, *overs])
-    candidates = sorted(
-        (x.boundary.density, k, x.boundary.size)
-        for k, x in enumerate(stretches)
-        if k and x.boundary is not None
-    )
-    chosen: list[int] = []
-    for _, k, size in candidates:
-        first, second = stretches[k - 1 : k + 1]
-        over = before[k - 1] + first.full + second.full - second.spare
-        if excess > 0 and over <= allowed and not {k - 1, k + 1} & {*chosen}:
-            chosen.append(k)
+    overs = [held + x.least - x.spare for held, x in zip(before, stretches)]
+    allowed, candidates = max([0, forward_excess, *overs]), []
+    for k, (first, second) in enumerate(itertools.pairwise(stretches), 1):
+        room = second.spare - before[k - 1]
+        if second.boundary is not None and first.least_with(second) - room <= allowed:
+            is_costly = first.full + second.full > room
+            density, size = second.boundary.density, second.boundary.size
+            candidates.append((is_costly, density, k, size))
+    candidates.sort()
+    chosen: set[int] = set()
+    for is_costly, _, k, size in candidates:
+        if excess > 0 and is_costly == candidates[0][0] and not {k - 1, k + 1} & chosen:
+            chosen.add(k)
             excess -= size
     return sorted(chosen)
+
+
+class Part(NamedTuple):
+    """The bytes of one of the stretches that were joined into a longer one."""
+
+    dropped: int
+    # The values that it is the first to read of those from earlier parts.
+    sources: int
+    # What all of the joined stretch may add to memory while it is differentiated.
+    room: float
+
+
+def choose_first_part(parts: Sequence[Part]) -> int:
+    """Return the earliest part that there is room to restore along with the last.
+
+    Of the parts before that, only the sources are restored.
+    """
+    first = len(parts) - 1
+    sources = sum(x.sources for x in parts[:first])
+    slack = parts[first].room - sources - parts[first].dropped
+    while first:
+        earlier = parts[first - 1]
+        slack = min(slack, earlier.room - sources) + earlier.sources - earlier.dropped
+        if slack < 0:
+            break
+        first, sources = first - 1, sources - earlier.sources
+    return first
 
 
 class Sample(NamedTuple):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
+import math
 from typing import Any, TYPE_CHECKING
 
 import torch
 
-from .values import layout_of, UNRECORDED, view_of
+from .values import layout_of, lazy_clone, UNRECORDED, view_of
 
 
 if TYPE_CHECKING:
@@ -44,6 +46,14 @@ class Stretch:
         self.eager_bytes = 0
         # The time to make each of its values from its sources and its activations.
         self.seconds: dict[Value, float] = {}
+        # If stretches were joined to make it, those are its parts. These are the
+        # positions between them, and what each read from another, with the first read.
+        self.joints: list[int] = []
+        self.joined: dict[Value, int] = {}
+        # Those of the values that a replay of one part has made for the parts before.
+        self.remade: dict[Value, torch.Tensor] = {}
+        # The most that it holds if it is replayed a part at a time.
+        self.least_bytes: float = math.inf
 
     @property
     def activations(self) -> list[Activation]:
@@ -70,6 +80,7 @@ class Stretch:
             full += value.size
             self.eager_bytes += value.size * (value.storage() is not None)
             held += value.size * (snapshot.tensor is not None)
+        held += sum([value.size for value in self.remade])
         self.held_bytes, self.full_bytes = held, full
         self.handed_on = [x for x in self.sources if x.position != UNRECORDED]
 
@@ -91,9 +102,36 @@ class Stretch:
         later.activation_refs = []
         later.forget()
 
+    def join(self, later: Stretch, least_bytes: float) -> None:
+        """As absorb, but the two can still be replayed one at a time."""
+        before = self.sources | later.sources
+        self.joints += [later.start, *later.joints]
+        self.joined |= later.joined
+        self.absorb(later)
+        for value in before.keys() - self.sources.keys():
+            self.joined[value] = before[value].first_read
+        self.least_bytes = least_bytes
+
+    def part_at(self, position: int) -> int:
+        """Return the part of a tensor that was saved at position."""
+        return bisect.bisect_left(self.joints, position)
+
+    def dropped_in(self, first: int, last: int) -> list[Activation]:
+        """Return the dropped activations that those parts, or any between, need."""
+        return [
+            x
+            for x in self.activations
+            if x.is_dropped and self.part_at(x.last_use) >= first
+            if self.part_at(x.first_use) <= last
+        ]
+
+    def sources_before(self, part: int) -> list[Value]:
+        """Return the values that the parts before that one take from each other."""
+        return [x for x, read in self.joined.items() if self.part_at(read + 1) < part]
+
     def forget(self) -> None:
         """Give up replaying. Nothing of it may be dropped."""
-        self.ops, self.sources, self.seconds = [], {}, {}
+        self.ops, self.sources, self.seconds, self.remade = [], {}, {}, {}
 
     def release_costly_sources(self) -> None:
         """Stop holding any unrecorded result that is larger than all it lets us drop.
@@ -143,16 +181,17 @@ class Stretch:
             for value in op.made:
                 seconds[value] = total
 
-    def replay(self, device_type: str) -> list[Activation]:
-        """Make every dropped activation again, and return them."""
-        activations = self.activations
-        dropped = {x.value: x for x in activations if x.is_dropped}
-        intact = {x.value: x.tensors[0] for x in activations if x.is_intact}
+    def replay(self, first: int, last: int, device_type: str) -> list[Activation]:
+        """Make the dropped activations of those parts again, and return them."""
+        dropped, earlier = self.dropped_in(first, last), self.sources_before(first)
+        intact = {x.value: x.tensors[0] for x in self.activations if x.is_intact}
         with _as_a_kernel_runs():
-            made = _Replay(self, intact, device_type).make(dropped)
-            for value, activation in dropped.items():
-                activation.restore(made[value].untyped_storage())
-        return [*dropped.values()]
+            replay = _Replay(self, intact | self.remade, device_type)
+            made = replay.make({*earlier, *(x.value for x in dropped)})
+            self.remade = {value: lazy_clone(made[value]) for value in earlier}
+            for activation in dropped:
+                activation.restore(made[activation.value].untyped_storage())
+        return dropped
 
 
 class _Replay:
@@ -164,27 +203,26 @@ class _Replay:
         self._stretch, self._intact, self._device_type = stretch, intact, device_type
         self._made: dict[Value, torch.Tensor] = {}
 
-    def make(self, wanted: dict[Value, Any]) -> dict[Value, torch.Tensor]:
-        made, sources = self._made, self._stretch.sources
+    def make(self, wanted: set[Value]) -> dict[Value, torch.Tensor]:
+        made = self._made
+        found = {x: lazy_clone(self._intact[x]) for x in wanted & self._intact.keys()}
         for op, last_reads in reversed(self._steps(wanted)):
             for old, _ in op.writes:
-                if old not in made:
+                if old not in made or old in found:
                     copy = self._some_view(old).untyped_storage().clone()
                     made[old] = view_of(copy, (torch.uint8, torch.Size([0]), (1,), 0))
             results = op.run(self._tensor_for, self._device_type)
             for place, view in op.results:
                 made[view.value] = _laid_out(results[place], view)
             for old, new in op.writes:
-                made[new] = made[old]
+                made[new] = made.pop(old)
             del results
+            found |= {value: made[value] for value in op.made if value in wanted}
             for value in last_reads:
                 made.pop(value, None)
-            for old, _ in op.writes:
-                if old in sources or old in self._intact:
-                    made.pop(old, None)
-        return made
+        return found
 
-    def _steps(self, wanted: dict[Value, Any]) -> list[tuple[RecordedOp, list[Value]]]:
+    def _steps(self, wanted: set[Value]) -> list[tuple[RecordedOp, list[Value]]]:
         """From the last op to the first, each with the values that end at it."""
         needed, steps = set(wanted), []
         at_hand = self._intact.keys() | self._stretch.sources.keys()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import math
 import threading
 import weakref
 from typing import Any, TYPE_CHECKING
@@ -68,7 +69,7 @@ class Tape:
         # Where this batch's stretches began before any were joined.
         self._starts: list[int] = []
         # In a backward pass: the part of the tape that it has reached.
-        self._reached: tuple[Any, int] = (lambda: None), -1
+        self._reached: tuple[Any, float] = (lambda: None), math.inf
         self._restored: list[weakref.ref[Activation]] = []
         # Of the whole run.
         self.replays = 0
@@ -163,8 +164,9 @@ class Tape:
     def after_backward(self) -> None:
         if self._thread is None:
             self._drop_restored()
-            self._reached = (lambda: None), -1
+            self._reached = (lambda: None), math.inf
             for stretch in self.holdings.stretches:
+                stretch.remade = {}
                 stretch.count()
             self._sample(0 if not self.holdings.held_bytes else self._cutter.open.end)
 
@@ -224,10 +226,18 @@ class Tape:
         full = sum([x.eager_bytes for x in others])
         own = None
         if current is not None:
-            own = 0
+            part = current.part_at(position + 1)
+            remade = {*current.sources_before(part)}
+            held, own = held + sum([value.size for value in remade]), 0
+            for value, snapshot in current.own_sources:
+                if snapshot.first_read < position:
+                    held += value.size * (snapshot.tensor is not None)
+                else:
+                    own += value.size
             for x in current.activations:
-                if x.value.is_temporary and x.first_use < position:
-                    held, full = held + x.value.size, full + x.value.size
+                if x.value.is_temporary and current.part_at(x.last_use) < part:
+                    held += x.value.size * bool(x.tensors and x.value not in remade)
+                    full += x.value.size
                 elif x.value.is_temporary:
                     own += x.value.size
         position = max(position - self.holdings.origin, 0)
@@ -283,18 +293,20 @@ class Tape:
                 self._note_progress(stretch, position)
         if is_dropped:
             self._drop_restored()
-            restored = stretch.replay(self.device.where.type)
+            last = stretch.part_at(position)
+            first = self.holdings.first_part(stretch, last)
+            restored = stretch.replay(first, last, self.device.where.type)
             self.replays += 1
-            if is_backward and not keeps_graph():
-                stretch.forget()
-            else:
+            if not is_backward or keeps_graph():
                 self._restored = [*map(weakref.ref, restored)]
+            elif not any(x.is_dropped for x in stretch.activations):
+                stretch.forget()
 
     def _note_progress(self, stretch: Stretch, position: int) -> None:
         place = bisect.bisect_left(self._starts, position) - 1
         start = self._starts[place] if place >= 0 else 0
         previous, previous_start = self._reached
-        if start == previous_start or not stretch.start <= position <= stretch.end:
+        if start >= previous_start or not stretch.start <= position <= stretch.end:
             return
         self._reached = weakref.ref(stretch), start
         if (left := previous()) is not None:
