@@ -41,7 +41,8 @@ class TestEagerProfile(BudgetTestCase):
     def test_without_it_the_tape_gets_what_the_highest_peak_leaves(self):
         plan = profile_of().plan(250, fixed=100)
         self.assertEqual((plan.is_faster, plan.reach), (True, 1))
-        self.assertEqual([plan.allowance.room_at(k) for k in (0, 5, 9)], [50, 50, 140])
+        self.assertEqual(plan.allowance.room_at(5), 50)
+        self.assertEqual(plan.allowance.passing_at(9, 0), 140)
 
     def test_heads_are_chunked_until_an_eager_loss_fits(self):
         plans = [profile_of(elements=10).plan(limit, 100) for limit in (469, 470)]

@@ -29,7 +29,8 @@ with contextlib.suppress(ImportError):
 
 
 def allowing(size):
-    return schedule.Allowance(size, [(schedule.NOTHING_HELD, 0)])
+    samples = schedule.NOTHING_HELD, schedule.Sample(0, 0, 0, own=10**9)
+    return schedule.Allowance(size, [(sample, 0) for sample in samples])
 
 
 class Taped:
@@ -116,6 +117,19 @@ class TestTape(PeakTestCase):
         self.assertLess(long, 6 * short)
         self.assertSameGradients(Taped(net), x, 64)
 
+    def test_large_results_that_the_script_keeps_do_not_lengthen_a_replay(self):
+        def forward(x, keeps):
+            for block in net.blocks:
+                x = block(x)
+                _kept = x.detach().repeat(1, 16) if keeps else None
+            return x.square().mean()
+
+        net, x, peaks = Blocks(12), torch.randn(1024, 32), []
+        for keeps in (False, True):
+            net.zero_grad()
+            peaks.append(peak_of(Taped(forward)(x, keeps).backward))
+        self.assertLess(peaks[1], 1.5 * peaks[0])
+
     def test_a_graph_that_the_script_lets_go_of_is_freed_at_once(self):
         taped, x = Taped(Blocks(4)), torch.randn(64, 32)
         self.addCleanup(gc.enable)
@@ -172,11 +186,18 @@ class TestSchedule(PeakTestCase):
             self.assertGreaterEqual(sum(x.size for x in chosen), excess)
             self.assertEqual(sum(x.seconds for x in chosen), best)
 
-    def test_what_is_held_early_must_fit_at_every_later_peak(self):
-        samples = [schedule.Sample(position, 10, 10) for position in (0, 5, 9)]
-        allowance = schedule.Allowance(100, zip(samples, (30, 80, 40)))
-        rooms = [allowance.room_at(position) for position in (0, 5, 8, 9, 50)]
-        self.assertEqual(rooms, [30, 30, 30, 70, 70])
+    def test_each_pass_has_the_room_that_its_peaks_leave(self):
+        forward = [(schedule.Sample(k, 10, 10), n) for k, n in ((0, 30), (5, 80))]
+        backward = [(schedule.Sample(5, 10, 10, own=20), 60)]
+        allowance = schedule.Allowance(100, forward + backward)
+        self.assertEqual([allowance.passing_at(k, 0) for k in (0, 4, 9)], [80, 80, 30])
+        self.assertEqual((allowance.room_at(5), allowance.spare_at(5, 0)), (50, 70))
+
+    def test_as_many_parts_are_replayed_at_once_as_fit(self):
+        def first_part(room):
+            return schedule.choose_first_part([schedule.Part(10, 1, room)] * 4)
+
+        self.assertEqual([*map(first_part, (0, 21, 22, 31, 40))], [3, 3, 2, 1, 0])
 
 
 class TestWitness(PeakTestCase):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from .schedule import SAVED_PER_CUT
 from .stretch import Stretch
 
 
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from .values import Value
 
 
-# A stretch saves at least this many times what its cut costs.
-_SAVED_PER_CUT = 4
 # While nothing is saved no cut can come, so the list of live values is only kept short.
 _MOST_UNCHECKED = 64
 
@@ -59,13 +58,13 @@ class Cutter:
                 self.on_trial.absorb(self.open)
                 self._cut_on_trial(self.on_trial, width, cost)
                 return
-            if self.saved_bytes < _SAVED_PER_CUT * self._cost:
+            if self.saved_bytes < SAVED_PER_CUT * self._cost:
                 return
             closed, self.on_trial = self.on_trial, None
             self._live = [each for each in self._live if each[1] >= closed.start]
             self._close(closed)
             width, cost = self._measure()
-        if self.saved_bytes >= _SAVED_PER_CUT * cost:
+        if self.saved_bytes >= SAVED_PER_CUT * cost:
             self._cut_on_trial(self.open, width, cost)
 
     def cut(self) -> None:

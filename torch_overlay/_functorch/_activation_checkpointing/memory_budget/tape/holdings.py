@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 import weakref
 from collections import Counter
 from typing import NamedTuple, TYPE_CHECKING
@@ -79,6 +80,7 @@ class Holdings:
         if stretch.activation_refs:
             stretch.release_costly_sources()
             stretch.estimate(self._device)
+            stretch.divide()
             stretch.count()
             self._stretches.append(weakref.ref(stretch))
             self._in_use += stretch.activation_refs
@@ -95,23 +97,46 @@ class Holdings:
         activation.stretch.count()
 
     def fit(self, position: int, spared: Stretch | None = None) -> float:
-        """Hold no more than is allowed at position, and return the bytes still over.
+        """Make room for the forward pass at position, and return the bytes still over.
 
         spared is about to be differentiated, so to drop any of it would gain nothing.
         """
-        room = self.allowance.room_at(position - self.origin)
+        room = self.allowance.passing_at(position - self.origin, -math.inf)
+        excess = self._fit(position, room, spared, is_forward=True)
+        self._slack = -excess
+        return excess
+
+    def fit_for_backward(self, spared: Stretch | None) -> float:
+        """Make room for every part of the backward pass, and return what is still over.
+
+        Each part runs on top of all that is held for the ops before it.
+        """
+        if self.allowance is LOWEST:
+            return math.inf
+        held, most = 0.0, -math.inf
+        for stretch in self.stretches[:-1]:
+            end, held = stretch.end, held + stretch.held_bytes
+            room = self.allowance.room_at(end - self.origin)
+            if held > room:
+                held = room + self._fit(end, room, spared, is_forward=False)
+            most = max(most, held - room)
+        return most
+
+    def _fit(
+        self, end: int, room: float, spared: Stretch | None, is_forward: bool
+    ) -> float:
+        """Hold no more than room for the ops before end."""
         if self._exhausted_at > self.origin:
             self._find_candidates(spared)
-        while (excess := self.held_bytes - room) > 0:
+        while True:
+            stretches = [x for x in self.stretches if x.start < end or is_forward]
+            if (excess := sum([x.held_bytes for x in stretches]) - room) <= 0:
+                return excess
             self._find_candidates(spared)
-            if not self._drop(excess):
-                self._exhausted_at = position
-                if not self._join(position, excess, spared):
-                    break
-        self._slack = (
-            self.allowance.passing_at(position - self.origin, 0) - self.held_bytes
-        )
-        return excess
+            if not self._drop(excess, end):
+                self._exhausted_at = max(self._exhausted_at, end)
+                if not self._join(stretches, excess, spared, is_forward):
+                    return excess
 
     def release(self, x: Activation) -> None:
         """Its stretch is still open. It waits for the solver only if there is room."""
@@ -166,10 +191,11 @@ class Holdings:
                 new = _Candidate(item.density, position, next(self._order), item, refs)
                 bisect.insort(self._candidates, new)
 
-    def _drop(self, excess: float) -> bool:
-        places = choose_drops([x.item for x in self._candidates], excess)
+    def _drop(self, excess: float, end: int) -> bool:
+        early = [k for k, x in enumerate(self._candidates) if x.position < end]
+        places = choose_drops([self._candidates[k].item for k in early], excess)
         for place in reversed(places):
-            for x in _alive(self._candidates.pop(place).activations):
+            for x in _alive(self._candidates.pop(early[place]).activations):
                 if may_drop(x):
                     self._drop_one(x)
         return bool(places)
@@ -179,11 +205,17 @@ class Holdings:
         x.stretch.held_bytes -= x.value.size
         self.dropped_bytes += x.value.size
 
-    def _join(self, position: int, excess: float, spared: Stretch | None) -> bool:
-        stretches, extents, gradients = self.stretches, [], 0
+    def _join(
+        self,
+        stretches: list[Stretch],
+        excess: float,
+        spared: Stretch | None,
+        is_forward: bool,
+    ) -> bool:
+        extents, gradients = [], 0
         # The script will let go of these, or else they count against every replay.
         in_use = Counter[int]()
-        for each in _alive(self._in_use):
+        for each in _alive(self._in_use) if is_forward else ():
             is_read_later = each.value.snapshot() or each.last_use > each.stretch.end
             if each.tensors and each.stretch is not spared and not is_read_later:
                 in_use[id(each.stretch)] += each.value.size
@@ -196,10 +228,8 @@ class Holdings:
             held, least = x.held_bytes - in_use[id(x)], min(x.least_bytes, x.full_bytes)
             joined = sum([value.size for value in x.joined])
             extents.append(Extent(held, x.full_bytes, least, joined, spare, boundary))
-        over = self.held_bytes - self.allowance.passing_at(
-            position - self.origin, -_UNKNOWN
-        )
-        places = choose_joins(extents, excess, over)
+        over = self.held_bytes + _UNKNOWN if excess == math.inf else excess
+        places = choose_joins(extents, excess, over * is_forward)
         for place in places:
             least = extents[place - 1].least_with(extents[place])
             stretches[place - 1].join(stretches[place], least)

@@ -37,7 +37,7 @@ class RecordedOp:
 
     __slots__ = (
         *("op", "args", "kwargs", "reads", "writes", "results", "moved_bytes"),
-        *("draw", "settings", "default_dtype"),
+        *("position", "draw", "settings", "default_dtype"),
     )
 
     def __init__(self, op: Any) -> None:
@@ -49,7 +49,7 @@ class RecordedOp:
         self.writes: list[tuple[Value, Value]] = []
         # The new tensors among its results, each with its place.
         self.results: list[tuple[int, View]] = []
-        self.moved_bytes = 0
+        self.position = self.moved_bytes = 0
         # Its generator, and the state in which it found that.
         self.draw: tuple[torch.Generator, torch.Tensor] | None = None
         # Only for an op whose kernel they choose.

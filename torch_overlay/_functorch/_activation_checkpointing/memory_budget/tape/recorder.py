@@ -190,6 +190,7 @@ class Recorder(TransparentMode):
         if repeats and (record.results or record.writes):
             if not written:
                 self._hold_sources(record, tensors)
+            record.position = position
             stretch.ops.append(record)
             stretch.end += 1
         return result

@@ -23,6 +23,10 @@ if TYPE_CHECKING:
 # The knapsack is solved for so many items on each side of the one at which a greedy
 # choice would stop, with sizes rounded to this part of their total.
 _CORE, _RESOLUTION = 6, 256
+# A stretch, or a part of one, saves at least this many times what its cut costs.
+SAVED_PER_CUT = 4
+# Smaller parts would save little memory, and each takes a replay of its own.
+_MOST_PARTS = 8
 
 
 class Item(NamedTuple):
@@ -95,20 +99,37 @@ def choose_joins(
     for k, (first, second) in enumerate(itertools.pairwise(stretches), 1):
         room = second.spare - before[k - 1]
         if second.boundary is not None and first.least_with(second) - room <= allowed:
-            is_costly = first.full + second.full > room
+            # It may fit whole, or a part at a time, or not at all.
+            cost = (first.full + second.full > room) + (first.least_with(second) > room)
             density, size = second.boundary.density, second.boundary.size
-            candidates.append((is_costly, density, k, size))
+            candidates.append((cost, density, k, size))
     candidates.sort()
     chosen: set[int] = set()
-    for is_costly, _, k, size in candidates:
-        if excess > 0 and is_costly == candidates[0][0] and not {k - 1, k + 1} & chosen:
+    for cost, _, k, size in candidates:
+        if excess > 0 and cost == candidates[0][0] and not {k - 1, k + 1} & chosen:
             chosen.add(k)
             excess -= size
     return sorted(chosen)
 
 
+def choose_joints(widths: Sequence[int], saved: Sequence[int]) -> list[int]:
+    """Return the places at which a stretch may be divided, to replay a part at a time.
+
+    For each place, widths has the bytes that cross it and saved those saved before it.
+    """
+    joints, least = [0, len(saved) - 1], saved[-1] // _MOST_PARTS
+    for k in sorted(range(1, len(saved) - 1), key=widths.__getitem__):
+        if 2 * SAVED_PER_CUT * widths[k] > saved[-1]:
+            break
+        after = bisect.bisect(joints, k)
+        size = min(saved[k] - saved[joints[after - 1]], saved[joints[after]] - saved[k])
+        if size > max(least, SAVED_PER_CUT * widths[k]):
+            joints.insert(after, k)
+    return joints[1:-1]
+
+
 class Part(NamedTuple):
-    """The bytes of one of the stretches that were joined into a longer one."""
+    """The bytes of one part of a stretch."""
 
     dropped: int
     # The values that it is the first to read of those from earlier parts.
@@ -162,21 +183,20 @@ class Allowance:
         spares: dict[int, float] = {}
         for (position, held, _, own), peak in peaks:
             room = limit - (peak - held)
-            rooms[position] = min(room, rooms.get(position, math.inf))
-            sizes, size = (passing, room) if own is None else (spares, room + own)
-            sizes[position] = min(size, sizes.get(position, math.inf))
-        # What is held at one position is still held at all later ones.
-        positions = sorted(rooms, reverse=True)
-        lowest = itertools.accumulate([rooms[position] for position in positions], min)
-        self._rooms = _ByPosition(dict(zip(positions, lowest)))
-        self._passing, self._spares = _ByPosition(passing), _ByPosition(spares)
+            if own is None:
+                passing[position] = min(room, passing.get(position, math.inf))
+            else:
+                rooms[position] = min(room, rooms.get(position, math.inf))
+                spares[position] = min(room + own, spares.get(position, math.inf))
+        self._rooms, self._spares = _ByPosition(rooms), _ByPosition(spares)
+        self._passing = _ByPosition(passing)
 
     def room_at(self, position: int) -> float:
-        """Return what may be held for the ops before position, until their turn."""
-        return self._rooms.at(position, -math.inf)
+        """Return what may be held for the ops before position, at its backward pass."""
+        return self._rooms.at(position, math.inf)
 
     def passing_at(self, position: int, otherwise: float) -> float:
-        """Return what may be held only while the forward pass is at position."""
+        """Return what may be held while the forward pass is at position."""
         return self._passing.at(position, otherwise)
 
     def spare_at(self, position: int, otherwise: float) -> float:

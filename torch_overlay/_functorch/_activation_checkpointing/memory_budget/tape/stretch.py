@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import itertools
 import math
+from collections import defaultdict
 from typing import Any, TYPE_CHECKING
 
 import torch
 
+from .schedule import choose_joints
 from .values import layout_of, lazy_clone, UNRECORDED, view_of
 
 
@@ -46,8 +49,8 @@ class Stretch:
         self.eager_bytes = 0
         # The time to make each of its values from its sources and its activations.
         self.seconds: dict[Value, float] = {}
-        # If stretches were joined to make it, those are its parts. These are the
-        # positions between them, and what each read from another, with the first read.
+        # It can be replayed a part at a time. These are the positions between its parts,
+        # and the values that pass from one to another, each with where it is first read.
         self.joints: list[int] = []
         self.joined: dict[Value, int] = {}
         # Those of the values that a replay of one part has made for the parts before.
@@ -101,6 +104,32 @@ class Stretch:
         self.end = later.end
         later.activation_refs = []
         later.forget()
+
+    def divide(self) -> None:
+        """Find its narrow places, now that it is known which values are read again."""
+        length, reads = self.end - self.start + 1, defaultdict["Value", list[int]](list)
+        widths, saved = [0] * length, [0] * length
+        for op in self.ops:
+            for x in op.reads:
+                if x.value.position >= self.start:
+                    reads[x.value].append(op.position)
+        for value, positions in reads.items():
+            widths[value.position + 1 - self.start] += value.size
+            widths[positions[-1] + 1 - self.start] -= value.size
+        for each in self.activations:
+            place = min(max(each.last_use - self.start, 0), length - 1)
+            saved[place] += each.value.size
+        totals = [*itertools.accumulate(saved)]
+        places = choose_joints([*itertools.accumulate(widths)], totals)
+        self.joints = [self.start + k for k in places]
+        for value, positions in reads.items() if places else ():
+            part = self.part_at(value.position + 1)
+            if later := [k for k in positions if self.part_at(k + 1) > part]:
+                self.joined[value] = later[0]
+        if places:
+            edges = [0, *(totals[k] for k in places), totals[-1]]
+            largest = max(b - a for a, b in itertools.pairwise(edges))
+            self.least_bytes = largest + sum([value.size for value in self.joined])
 
     def join(self, later: Stretch, least_bytes: float) -> None:
         """As absorb, but the two can still be replayed one at a time."""

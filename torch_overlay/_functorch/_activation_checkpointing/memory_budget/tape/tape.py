@@ -66,7 +66,7 @@ class Tape:
         # The stretch that ended the last call, if that returned a loss.
         self._spared: Any = lambda: None
         self._has_loss = False
-        # Where this batch's stretches began before any were joined.
+        # Where the parts of this batch's stretches begin.
         self._starts: list[int] = []
         # In a backward pass: the part of the tape that it has reached.
         self._reached: tuple[Any, float] = (lambda: None), math.inf
@@ -155,7 +155,7 @@ class Tape:
     def before_backward(self) -> None:
         """Drop what the script has let go of since, and release unneeded sources."""
         if self._thread is None:
-            self._fit(self._cutter.open.end)
+            self._fit(self._cutter.open.end, is_last=True)
             for stretch in self.holdings.stretches:
                 if not any(x.is_dropped for x in stretch.activations):
                     stretch.forget()
@@ -207,15 +207,18 @@ class Tape:
             return
         with _unobserved(), self.observer.on_failure():
             self.holdings.add(stretch)
-        self._starts.append(stretch.end)
+        self._starts += [*stretch.joints, stretch.end]
         if self._has_loss and stretch.end == self._cutter.open.end:
             self._spared = weakref.ref(stretch)
         self._fit(stretch.end)
         self.holdings.allow_for(self._cutter.open)
 
-    def _fit(self, position: int) -> None:
+    def _fit(self, position: int, is_last: bool = False) -> None:
         with _unobserved(), self.observer.on_failure():
-            self.observer.after_fit(self.holdings.fit(position, self._spared()))
+            spared, excess = self._spared(), -math.inf
+            if is_last:
+                excess = self.holdings.fit_for_backward(spared)
+            self.observer.after_fit(max(excess, self.holdings.fit(position, spared)))
             self._sample(position)
 
     def _sample(self, position: int, current: Stretch | None = None) -> None:
