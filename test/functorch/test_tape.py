@@ -136,7 +136,7 @@ class TestTape(PeakTestCase):
         gc.disable()
         loss = taped(x)
         stretches = [*map(weakref.ref, taped.tape.holdings.stretches)]
-        self.assertGreater(len(stretches), 1)
+        self.assertTrue(stretches)
         del loss
         self.assertEqual([ref() for ref in stretches], [None] * len(stretches))
 

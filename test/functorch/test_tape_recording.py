@@ -62,9 +62,15 @@ EDITS = {
 class TestRecording(BudgetTestCase):
     def setUp(self):
         super().setUp()
-        stack = contextlib.ExitStack()
-        stack.enter_context(values.guarding_marks())
-        self.addCleanup(stack.close)
+        self.guards = contextlib.ExitStack()
+        self.guards.enter_context(values.guarding_marks())
+        self.addCleanup(self.guards.close)
+
+    def test_no_mark_outlasts_the_guards(self):
+        result, _ = recorded(torch.sin, torch.randn(8))
+        self.assertTrue(values.is_marked(result))
+        self.guards.close()
+        self.assertFalse(values.is_marked(result))
 
     def test_views_are_not_recorded_and_no_result_is_held(self):
         x = torch.randn(4, 4)
@@ -125,9 +131,8 @@ class TestRecording(BudgetTestCase):
         x = torch.randn(8)
         address = x.data_ptr()
         _, stretch = recorded(torch.sin, x)
-        (source,) = stretch.sources.values()
-        self.assertEqual(torch._C._data_address(source.get()), address)
-        del source
+        found = [torch._C._data_address(y.get()) for y in stretch.sources.values()]
+        self.assertEqual(found, [address])
         stretch.forget()
         self.assertFalse(values.is_marked(x))
         self.assertEqual(x.data_ptr(), address)

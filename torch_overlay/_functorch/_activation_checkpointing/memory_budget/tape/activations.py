@@ -49,6 +49,11 @@ class Activation:
         self._versions.append(x._version)
         return place
 
+    def follow(self, value: Value) -> None:
+        """Its storage has been written, so the backward pass will read that value."""
+        self.value.activation, value.activation = value.activation, weakref.ref(self)
+        self.value = value
+
     def get(self, place: int) -> torch.Tensor:
         if self.offloaded is not None:
             self.restore(self.offloaded.on_device())

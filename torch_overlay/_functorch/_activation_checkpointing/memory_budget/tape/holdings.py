@@ -53,8 +53,10 @@ class Holdings:
         self._in_use: list[weakref.ref[Activation]] = []
         self._candidates: list[_Candidate] = []
         self._order = itertools.count()
-        # What the stretches that are still open may hold beyond what the script does.
+        # What the stretches that are still open may yet hold beyond what the script
+        # does, and what they hold of that kind.
         self._slack = 0.0
+        self._waiting: list[weakref.ref[Activation]] = []
         # Before this position, to drop all that could be dropped was not enough.
         self._exhausted_at = 0
         # Of the whole run.
@@ -96,13 +98,23 @@ class Holdings:
         self._in_use.append(weakref.ref(activation))
         activation.stretch.count()
 
-    def fit(self, position: int, spared: Stretch | None = None) -> float:
+    def fit(self, position: int, spared: Stretch | None, is_recording: bool) -> float:
         """Make room for the forward pass at position, and return the bytes still over.
 
         spared is about to be differentiated, so to drop any of it would gain nothing.
         """
         room = self.allowance.passing_at(position - self.origin, -math.inf)
-        excess = self._fit(position, room, spared, is_forward=True)
+        waiting = [x for x in _alive(self._waiting) if x.stretch.end > position]
+        self._waiting = [*map(weakref.ref, waiting)]
+        size = sum([x.value.size for x in waiting])
+        if is_recording:
+            # The next stretch will be about as large as the last. With room for it, the
+            # solver can choose among its activations too.
+            coming = max([size, *(x.full_bytes for x in self.stretches[-1:])])
+            if (excess := self.held_bytes + coming - room) > 0:
+                self._find_candidates(spared)
+                self._drop(excess, position)
+        excess = self._fit(position, room - size, spared, is_forward=True)
         self._slack = -excess
         return excess
 
@@ -148,10 +160,7 @@ class Holdings:
             self.dropped_bytes += size
         else:
             self._slack -= size
-
-    def allow_for(self, stretch: Stretch) -> None:
-        """That stretch is still open, and may be holding activations already."""
-        self._slack -= sum([x.value.size for x in stretch.activations if x.tensors])
+            self._waiting.append(weakref.ref(x))
 
     def first_part(self, stretch: Stretch, last: int) -> int:
         """Return the earliest part to replay, when the backward pass comes to last."""

@@ -172,6 +172,9 @@ class Recorder(TransparentMode):
             value = self._add(
                 x, old.is_temporary, position if is_recorded else UNRECORDED
             )
+            if is_recorded and old.position >= stretch.start:
+                if (activation := old.activation()) is not None:
+                    activation.follow(value)
             record.writes.append((old, value))
             record.moved_bytes += x.nbytes
         for place, x in new:

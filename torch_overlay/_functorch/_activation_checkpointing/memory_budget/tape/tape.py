@@ -211,14 +211,14 @@ class Tape:
         if self._has_loss and stretch.end == self._cutter.open.end:
             self._spared = weakref.ref(stretch)
         self._fit(stretch.end)
-        self.holdings.allow_for(self._cutter.open)
 
     def _fit(self, position: int, is_last: bool = False) -> None:
         with _unobserved(), self.observer.on_failure():
             spared, excess = self._spared(), -math.inf
             if is_last:
                 excess = self.holdings.fit_for_backward(spared)
-            self.observer.after_fit(max(excess, self.holdings.fit(position, spared)))
+            excess = max(excess, self.holdings.fit(position, spared, self._is_on))
+            self.observer.after_fit(excess)
             self._sample(position)
 
     def _sample(self, position: int, current: Stretch | None = None) -> None:
@@ -230,6 +230,7 @@ class Tape:
         own = None
         if current is not None:
             part = current.part_at(position + 1)
+            end = [*current.joints, current.end][part]
             remade = {*current.sources_before(part)}
             held, own = held + sum([value.size for value in remade]), 0
             for value, snapshot in current.own_sources:
@@ -241,7 +242,8 @@ class Tape:
                 if x.value.is_temporary and current.part_at(x.last_use) < part:
                     held += x.value.size * bool(x.tensors and x.value not in remade)
                     full += x.value.size
-                elif x.value.is_temporary:
+                elif x.value.is_temporary and x.first_use < end:
+                    # What only a later op has saved is freed before this part's peak.
                     own += x.value.size
         position = max(position - self.holdings.origin, 0)
         self.observer.on_sample(Sample(position, held, full, own))

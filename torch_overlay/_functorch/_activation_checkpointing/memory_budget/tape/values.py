@@ -194,7 +194,7 @@ class Snapshot:
 
     def __del__(self) -> None:
         self.tensor = None
-        _unmark(self._original())
+        _unmark(self._original(), self)
 
 
 class Mark:
@@ -206,7 +206,7 @@ class Mark:
         self.value, value.mark = value, weakref.ref(self)
 
     def __del__(self) -> None:
-        _unmark(self.value.storage())
+        _unmark(self.value.storage(), self)
 
 
 def mark_of(x: torch.Tensor) -> Mark:
@@ -217,10 +217,13 @@ def mark_of(x: torch.Tensor) -> Mark:
     return value.mark() or Mark(value)
 
 
-def _unmark(storage: Any, values: dict[int, Value] = _values) -> None:
+def _unmark(storage: Any, leaving: object, values: dict[int, Value] = _values) -> None:
     """Take the mark off, unless something else needs it, as a recorded value does."""
     if (value := values.get(id(storage))) is not None and value.is_watched:
-        if value.position == UNRECORDED and not (value.snapshot() or value.mark()):
+        if value.position == UNRECORDED and not {value.snapshot(), value.mark()} - {
+            None,
+            leaving,
+        }:
             storage.data_ptr()
 
 
@@ -261,10 +264,14 @@ def guarding_marks() -> Iterator[None]:
         for op in (aten.resize_, aten.resize_as_, aten.record_stream):
             kernel = guard(op.default)
             library.impl(op.default, kernel, "BackendSelect", with_keyset=True)
-        yield
+        try:
+            yield
+        finally:
+            for value in [*_values.values()]:
+                _before_resize(value.storage())
 
 
-def _before_resize(storage: torch.UntypedStorage) -> None:
+def _before_resize(storage: Any) -> None:
     if (value := _values.get(id(storage))) is not None and value.is_watched:
         storage.data_ptr()
 
