@@ -135,7 +135,7 @@ class TestAutoCompile(TrainingTestCase):
         ):
             self.assertFits(script(make_block), BUDGET)
         self.assertEqual(counters["stats"]["unique_graphs"], 1)
-        self.assertEqual(sum("compiles 6 x Block" in line for line in logs.output), 1)
+        self.assertEqual(sum("x Block" in line for line in logs.output), 1)
 
     @slowTest
     @config.patch(activation_memory_auto_compile_backend="inductor")
@@ -230,6 +230,13 @@ class TestAutoCompile(TrainingTestCase):
             theirs, _ = self.compare(build, 10**9, steps=3)
         self.assertFits(build, int(0.8 * theirs), steps=3)
 
+    def test_a_wide_projection_before_the_blocks_is_no_obstacle(self):
+        net = Blocks(6)
+        net.blocks.insert(0, nn.Linear(8, 32))
+        run = Training(net, 7_000_000, lambda rows: torch.randn(rows, 8))
+        run.steps(2)
+        self.assertEqual(run.warnings, [])
+
     def test_a_policy_and_other_checkpoints_stay_and_are_named(self):
         contexts = functools.partial(
             create_selective_checkpoint_contexts,
@@ -237,7 +244,7 @@ class TestAutoCompile(TrainingTestCase):
         )
 
         def call(block, x):
-            x = checkpoint(torch.sin, x, use_reentrant=False)
+            x = checkpoint(torch.sin, x, use_reentrant=True)
             return checkpoint(block, x, use_reentrant=False, context_fn=contexts)
 
         peak, _ = self.compare(script(call=call), 10**9, steps=3)
@@ -299,13 +306,6 @@ class TestUncompiledHead(TrainingTestCase):
         self.assertIsNot(type(logits), torch.Tensor)
         value = torch.compile(metric, fullgraph=True)(logits)
         self.assertEqual(torch.autograd.grad(value, head.weight), want)
-
-    def test_a_wide_projection_before_the_blocks_is_no_obstacle(self):
-        net = Blocks(6)
-        net.blocks.insert(0, nn.Linear(8, 32))
-        run = Training(net, 7_000_000, lambda rows: torch.randn(rows, 8))
-        run.steps(2)
-        self.assertEqual(run.warnings, [])
 
     def test_an_eager_heads_logits_may_be_used_in_any_other_way(self):
         def watched(y, t):

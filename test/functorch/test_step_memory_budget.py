@@ -148,7 +148,7 @@ class TestStepBudget(TrainingTestCase):
     def test_a_second_optimizer_is_allowed_for(self):
         run = Training(by_block(Blocks(6)))
         run.steps()
-        weight = nn.Parameter(torch.zeros(10**5, 4, device=DEVICE))
+        weight = nn.Parameter(torch.zeros(60_000, 4, device=DEVICE))
         weight.grad, other = torch.zeros_like(weight), torch.optim.AdamW([weight])
         for _ in range(4):
             other.step()

@@ -29,7 +29,7 @@ with contextlib.suppress(ImportError):
 
 
 def allowing(size):
-    samples = schedule.NOTHING_HELD, schedule.Sample(0, 0, 0, own=10**9)
+    samples = schedule.Sample(0, 0, 0), schedule.Sample(0, 0, 0, own=10**9)
     return schedule.Allowance(size, [(sample, 0) for sample in samples])
 
 
@@ -187,10 +187,12 @@ class TestSchedule(PeakTestCase):
             self.assertEqual(sum(x.seconds for x in chosen), best)
 
     def test_each_pass_has_the_room_that_its_peaks_leave(self):
-        forward = [(schedule.Sample(k, 10, 10), n) for k, n in ((0, 30), (5, 80))]
+        peaks = {0: 30, 2: 30, 4: 30, 6: 80}
+        forward = [(schedule.Sample(k, 10, 10), peak) for k, peak in peaks.items()]
         backward = [(schedule.Sample(5, 10, 10, own=20), 60)]
         allowance = schedule.Allowance(100, forward + backward)
-        self.assertEqual([allowance.passing_at(k, 0) for k in (0, 4, 9)], [80, 80, 30])
+        # The high interval may come a little sooner in the next step.
+        self.assertEqual([allowance.passing_at(k, 0) for k in (3, 4, 9)], [80, 30, 30])
         self.assertEqual((allowance.room_at(5), allowance.spare_at(5, 0)), (50, 70))
 
     def test_as_many_parts_are_replayed_at_once_as_fit(self):

@@ -85,7 +85,8 @@ class TrainingTestCase(PeakTestCase):
     def assertUsesTheBudget(self, run, rows=ROWS):
         self.assertFalse(run.warnings)
         self.assertLessEqual(torch.compiler.memory_report().measured_peak, run.budget)
-        self.assertTrue(-0.1 * BUDGET <= run.peak(rows) - run.budget <= 0)
+        unused = run.budget - run.peak(rows)
+        self.assertTrue(0 <= unused <= 0.1 * BUDGET, unused)
         self.assertEqual(run.compiles[-1], 0)
 
     def compare(self, build, budget, steps=5):

@@ -38,6 +38,9 @@ class Roles:
         for module in model.modules():
             self._seen[module] = None
         blocks, heads = parts_of(model)
+        if not (blocks or heads) and _has_layers(model):
+            # The script may call its blocks itself, one by one.
+            blocks = {"": model}
         kinds = Counter(map(type, blocks.values()))
         names = [f"{count} x {kind.__name__}" for kind, count in kinds.items()]
         names += [f"the head {name!r} if it needs chunking" for name in heads][-1:]

@@ -80,13 +80,14 @@ def watch(borrower: Borrower) -> None:
 def observing_resizes(observer: Callable[[Any], None]) -> Iterator[None]:
     """Show observer each storage that is about to be resized from Python."""
     _resize_observers.append(observer)
-    torch.UntypedStorage.resize_ = _resize  # type: ignore[method-assign, assignment]
+    kind: Any = torch.UntypedStorage
+    kind.resize_ = _resize
     try:
         yield
     finally:
         _resize_observers.remove(observer)
         if not _resize_observers:
-            del torch.UntypedStorage.resize_
+            del kind.resize_
 
 
 def after_backward() -> None:

@@ -96,6 +96,9 @@ class ModuleCalls:
         if not torch.is_grad_enabled() or not _is_on() or _is_traced():
             return function, True
         found = checkpoints.inspect(function, self._roles.blocks.__contains__)
+        with may_fail():
+            for module in found.modules:
+                self._roles.survey(module)
         place = found.key, *[(id(m), m.training) for m in found.modules]
         controller = self._thread.controller or self._present()
         # With such inputs a reentrant checkpoint gives its weights no gradient.

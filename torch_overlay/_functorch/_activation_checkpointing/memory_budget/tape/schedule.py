@@ -27,6 +27,8 @@ _CORE, _RESOLUTION = 6, 256
 SAVED_PER_CUT = 4
 # Smaller parts would save little memory, and each takes a replay of its own.
 _MOST_PARTS = 8
+# From one step to the next, a position may shift by one in so many.
+_DRIFT = 50
 
 
 class Item(NamedTuple):
@@ -167,7 +169,8 @@ class Sample(NamedTuple):
     own: int | None = None
 
 
-NOTHING_HELD = Sample(0, 0, 0)
+# Between one batch and the next.
+NOTHING_HELD = Sample(-1, 0, 0)
 
 
 class Allowance:
@@ -183,11 +186,11 @@ class Allowance:
         spares: dict[int, float] = {}
         for (position, held, _, own), peak in peaks:
             room = limit - (peak - held)
-            if own is None:
-                passing[position] = min(room, passing.get(position, math.inf))
-            else:
+            if own is not None:
                 rooms[position] = min(room, rooms.get(position, math.inf))
                 spares[position] = min(room + own, spares.get(position, math.inf))
+            elif position >= 0:
+                passing[position] = min(room, passing.get(position, math.inf))
         self._rooms, self._spares = _ByPosition(rooms), _ByPosition(spares)
         self._passing = _ByPosition(passing)
 
@@ -205,11 +208,18 @@ class Allowance:
 
 
 class _ByPosition:
-    """Each size holds from its position to the next."""
+    """Each size holds from its position to the next.
+
+    A branch that depends on data shifts all later positions, so the least of the sizes
+    around a position is taken for it.
+    """
 
     def __init__(self, sizes: dict[int, float]) -> None:
         self._positions = sorted(sizes)
-        self._sizes = [sizes[position] for position in self._positions]
+        found, reach = [sizes[k] for k in self._positions], 1 + len(sizes) // _DRIFT
+        self._sizes = [
+            min(found[max(k - reach, 0) : k + reach + 1]) for k in range(len(found))
+        ]
 
     def at(self, position: int, otherwise: float) -> float:
         place = bisect.bisect_right(self._positions, position) - 1

@@ -17,7 +17,7 @@ from .activations import Activation, checked, may_be_output
 from .cuts import Cutter
 from .holdings import Holdings, may_drop
 from .recorder import Recorder
-from .schedule import Sample
+from .schedule import NOTHING_HELD, Sample
 from .values import is_dense, is_weight, UNRECORDED, value_of
 
 
@@ -168,7 +168,10 @@ class Tape:
             for stretch in self.holdings.stretches:
                 stretch.remade = {}
                 stretch.count()
-            self._sample(0 if not self.holdings.held_bytes else self._cutter.open.end)
+            if self.holdings.held_bytes:
+                self._sample(self._cutter.open.end)
+            else:
+                self.observer.on_sample(NOTHING_HELD)
 
     def before_update(self) -> None:
         """Weights are about to change, and may be the sources of a graph that waits."""
