@@ -153,7 +153,8 @@ class TestUncompiledScripts(TrainingTestCase):
         self.assertGreater(self.last.peak(), 1.1 * BUDGET)
         del self.last
         self.assertTrue(self.results(make, BUDGET) == want)
-        self.assertUsesTheBudget(self.last)
+        # One activation takes a tenth of the budget.
+        self.assertUsesTheBudget(self.last, share=0.15)
         self.assertEqual(counters["stats"]["unique_graphs"], 0)
         self.assertIn("recomputes", str(torch.compiler.memory_report()))
 

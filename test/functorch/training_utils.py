@@ -82,11 +82,11 @@ class TrainingTestCase(PeakTestCase):
         self.addCleanup(quickly.__exit__, None, None, None)
         self.addCleanup(torch.compiler.set_memory_budget, None)
 
-    def assertUsesTheBudget(self, run, rows=ROWS):
+    def assertUsesTheBudget(self, run, rows=ROWS, share=0.1):
         self.assertFalse(run.warnings)
         self.assertLessEqual(torch.compiler.memory_report().measured_peak, run.budget)
         unused = run.budget - run.peak(rows)
-        self.assertTrue(0 <= unused <= 0.1 * BUDGET, unused)
+        self.assertTrue(0 <= unused <= share * BUDGET, unused)
         self.assertEqual(run.compiles[-1], 0)
 
     def compare(self, build, budget, steps=5):

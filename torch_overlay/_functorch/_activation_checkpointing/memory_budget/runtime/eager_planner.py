@@ -224,10 +224,10 @@ class EagerPlanner(TapeObserver):
         stretches = self.tape.holdings.stretches
         steps.taped_bytes = max(steps.taped_bytes, self.tape.holdings.held_bytes)
         if excess == math.inf:
-            largest = max(
-                [x.full_bytes + x.gradient_bytes for x in stretches], default=0
-            )
-            coming = _BACKWARD_PER_STRETCH * largest - self.tape.open_bytes
+            sizes = [min(x.least_bytes, x.full_bytes) for x in stretches]
+            largest = int(max(sizes, default=0))
+            gradients = sum([x.gradient_bytes for x in stretches[-1:]])
+            coming = _BACKWARD_PER_STRETCH * largest + gradients - self.tape.open_bytes
             excess = offloader.lacking(coming)
         else:
             excess -= offloader.room - self._limit

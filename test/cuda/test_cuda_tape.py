@@ -1,0 +1,117 @@
+"""Uncompiled code on a card: what the tape records there, and what it moves."""
+
+import contextlib
+
+import pytest
+from cuda_utils import blocks, limit_card, MB, Training
+
+import torch
+from torch._dynamo.utils import counters
+from torch._functorch._activation_checkpointing.memory_budget.tape import (
+    cuts,
+    kernel_settings,
+    recorder,
+    values,
+)
+
+
+def dropped():
+    return torch.compiler.memory_report().dropped_bytes
+
+
+def recorded(function):
+    cutter = cuts.Cutter(close=lambda stretch: None, release=lambda activation: None)
+    with recorder.Recorder(torch.device("cuda", 0), cutter, lambda: True):
+        function()
+    return cutter.open.ops
+
+
+def test_it_fits_the_card_with_no_compile_and_moves_nothing():
+    limit_card(1300 * MB)
+    counters.clear()
+    run = Training(*blocks(12), 1300 * MB).steps()
+    report = torch.compiler.memory_report()
+    assert (run.warnings, report.pinned_bytes) == ([], 0)
+    assert counters["stats"]["unique_graphs"] == 0
+    assert 0.85 * 1300 * MB <= run.peak() <= 1300 * MB
+
+
+def test_below_what_dropping_can_reach_it_moves_the_rest_to_the_host():
+    model, x = blocks(48)
+    lowest = Training(model, x, 10**6)
+    with torch._functorch.config.patch(activation_memory_host_budget=0):
+        torch.compiler.set_memory_budget(2 * 10**6)
+        budget = lowest.steps(2).peak() - 40 * MB
+    del lowest
+    run = Training(model, x, budget).steps()
+    assert torch.compiler.memory_report().host_bytes > 0
+    assert run.peak() <= budget
+
+
+def test_the_budget_moves_to_the_device_that_is_trained_on():
+    torch.compiler.set_memory_budget(1300 * MB)
+    model, x = blocks(8)
+    model.cpu()(x[:1, :8].cpu())
+    run = Training(model.cuda(), x, 1300 * MB).steps()
+    assert (run.warnings, torch.compiler.memory_report().device) == ([], "cuda:0")
+    assert torch.cuda.max_memory_allocated() <= 1300 * MB
+
+
+def test_caught_errors_between_batches_cost_no_room():
+    run = Training(*blocks(8), 1300 * MB).steps()
+    before = dropped()
+    for _ in range(3):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            torch.empty(1 << 42, device="cuda")
+        run.steps(1)
+    assert dropped() == before > 0
+
+
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_atomic_additions_are_not_replayed(is_deterministic):
+    x, index = torch.zeros(8, device="cuda"), torch.zeros(8, device="cuda").long()
+    torch.use_deterministic_algorithms(is_deterministic)
+    try:
+        ops = recorded(lambda: x.index_add(0, index, x))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert len(ops) == is_deterministic
+
+
+def test_a_replay_draws_as_its_op_did_and_under_its_flags():
+    x, matmul = torch.zeros(8, 8, device="cuda"), torch.backends.cuda.matmul
+    state, flags = torch.cuda.get_rng_state(), kernel_settings.read("cuda")
+    draw, product = recorded(lambda: torch.rand_like(x) @ x)
+    assert torch.equal(draw.draw[1], state)
+    matmul.allow_bf16_reduced_precision_reduction = False
+    try:
+        with kernel_settings.applied("cuda", product.settings):
+            assert kernel_settings.read("cuda") == flags
+        assert not matmul.allow_bf16_reduced_precision_reduction
+    finally:
+        matmul.allow_bf16_reduced_precision_reduction = True
+
+
+def test_what_runs_on_another_stream_is_kept():
+    model, x = blocks(4)
+    stream, forward = torch.cuda.Stream(), model.forward
+
+    def on_the_side(x):
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            y = forward(x)
+        torch.cuda.current_stream().wait_stream(stream)
+        return y
+
+    model.forward = on_the_side
+    Training(model, x, 700 * MB).steps(3)
+    assert dropped() == 0
+
+
+def test_the_allocator_hears_of_another_stream_that_uses_a_source():
+    x = torch.zeros(8, device="cuda")
+    with values.guarding_marks():
+        mark = values.mark_of(x)
+        assert values.is_marked(x)
+        x.record_stream(torch.cuda.Stream())
+        assert not values.is_marked(x) and values.mark_of(x) is not mark
