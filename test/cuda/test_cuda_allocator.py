@@ -72,11 +72,11 @@ def test_the_user_may_refuse_expandable_segments():
     in_new_process(train_without_expandable_segments, PYTORCH_ALLOC_CONF=given)
 
 
-def test_running_out_before_anything_is_compiled():
+def test_running_out_before_any_batch():
     limit_card(300 * MB)
     assert "budget" not in note_of(lambda: allocate(400 * MB))
     torch.compiler.set_memory_budget("300MB")
-    assert "wrap it in torch.compile" in note_of(lambda: allocate(400 * MB))
+    assert "load it sharded" in note_of(lambda: allocate(400 * MB))
     _weight = torch.nn.Parameter(torch.empty(40 * MB, device="cuda"))
     note = note_of(lambda: allocate(400 * MB))
     assert "parameters: 160.00 MB" in note
@@ -88,7 +88,7 @@ def test_running_out_under_the_lowest_plans():
     model, x = compiled_blocks(4)
     model.append(torch.nn.Linear(256, 8192, device="cuda", dtype=torch.bfloat16))
     note = note_of(Training(model, x, 700 * MB).steps)
-    assert "compile that too" in note
+    assert "had its lowest plans" in note
 
 
 def test_a_step_that_runs_out_under_faster_plans_can_be_tried_again():

@@ -25,9 +25,11 @@ def heavy():
         return nn.Sequential(*layers), torch.randn(64, 2048)
 
 
-def test_saved_tensors_go_to_the_host():
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_saved_tensors_go_to_the_host(is_compiled):
     limit_card(DEEP_BUDGET)
-    run = Training(*blocks(DEEP), DEEP_BUDGET).steps(4)
+    with config.patch(activation_memory_auto_compile=is_compiled):
+        run = Training(*blocks(DEEP), DEEP_BUDGET).steps(4)
     report = torch.compiler.memory_report()
     assert run.warnings == []
     assert 0 < report.host_bytes <= report.pinned_bytes <= 1.1 * report.host_bytes
@@ -134,4 +136,8 @@ def races():
 
 
 def test_the_sanitizer_finds_a_race_only_when_a_wait_is_removed():
-    in_new_process(races, TORCH_MEMORY_AUTO_COMPILE_BACKEND="aot_eager")
+    in_new_process(
+        races,
+        TORCH_MEMORY_AUTO_COMPILE="1",
+        TORCH_MEMORY_AUTO_COMPILE_BACKEND="aot_eager",
+    )

@@ -36,16 +36,19 @@ def test_it_fits_the_card_with_no_compile_and_moves_nothing():
     assert 0.85 * 1300 * MB <= run.peak() <= 1300 * MB
 
 
-def test_below_what_dropping_can_reach_it_moves_the_rest_to_the_host():
-    model, x = blocks(48)
-    lowest = Training(model, x, 10**6)
-    with torch._functorch.config.patch(activation_memory_host_budget=0):
-        torch.compiler.set_memory_budget(2 * 10**6)
-        budget = lowest.steps(2).peak() - 40 * MB
-    del lowest
-    run = Training(model, x, budget).steps()
-    assert torch.compiler.memory_report().host_bytes > 0
-    assert run.peak() <= budget
+def test_an_op_that_runs_out_of_memory_is_given_room_and_run_again():
+    def fill_the_card(*_):
+        torch.cuda.empty_cache()
+        size = 1300 * MB - torch.cuda.memory_reserved() - 21 * MB
+        ballast.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+
+    limit_card(1300 * MB)
+    run, ballast = Training(*blocks(8), 1300 * MB).steps(), []
+    run.model[4].register_forward_pre_hook(fill_the_card)
+    run.model[5].register_forward_pre_hook(lambda *_: ballast.clear())
+    errors = torch.cuda.memory_stats()["num_ooms"]
+    run.steps(1)
+    assert torch.cuda.memory_stats()["num_ooms"] > errors
 
 
 def test_the_budget_moves_to_the_device_that_is_trained_on():

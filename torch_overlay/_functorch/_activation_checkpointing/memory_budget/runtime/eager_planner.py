@@ -33,9 +33,6 @@ _MARGIN = 0.01
 # A head is chunked if its logits take this part of the room. An eager loss holds three
 # tensors of that size, and all other activations would lose that memory.
 _LARGE = 1 / 32
-# Before a step is measured, a stretch's backward pass is taken to need so many times
-# what the stretch saves.
-_BACKWARD_PER_STRETCH = 2
 _LOWEST_PLAN = EagerPlan()
 
 
@@ -46,7 +43,7 @@ class EagerPlanner(TapeObserver):
         self._run, self._before_unit = run, before_unit
         self.tape, self.checkpoints = Tape(run.device, self), ScriptCheckpoints()
         self._profile, self._sizes = EagerProfile(), CallSizes()
-        self._planned, self._limit = EagerPlan(), 0
+        self._planned = EagerPlan()
         self._inference_sizes = CallSizes()
         # The calls that are running, and whether one awaits its backward pass.
         self._depth, self._awaits_backward = 0, False
@@ -186,10 +183,9 @@ class EagerPlanner(TapeObserver):
 
     def make_plan(self, limit: Limit, has_graphs: bool) -> int:
         """Return how much of the room that the lowest plans leave it has taken."""
-        snapshot, self._limit = self._run.recorder.snapshot, self._target(limit)
-        plan = self._profile.plan(
-            self._limit, snapshot.parameters + snapshot.optimizer_state
-        )
+        snapshot = self._run.recorder.snapshot
+        fixed = snapshot.parameters + snapshot.optimizer_state
+        plan = self._profile.plan(self._target(limit), fixed)
         if has_graphs:
             # They take whatever room is left.
             is_faster = plan.is_faster and self._profile.saved_bytes > 0
@@ -219,20 +215,34 @@ class EagerPlanner(TapeObserver):
         """Move the oldest stretches to the host, if nothing else will make room."""
         self._finish_leaving()
         offloader, steps = self._run.offloader, self._run.steps
-        if excess <= 0 or offloader is None or not offloader.host.limit:
+        holdings = self.tape.holdings
+        if offloader is None or not offloader.host.limit or offloader.host.is_full:
+            holdings.largest_join = None
             return
-        stretches = self.tape.holdings.stretches
-        steps.taped_bytes = max(steps.taped_bytes, self.tape.holdings.held_bytes)
+        stretches = holdings.stretches
+        steps.taped_bytes = max(steps.taped_bytes, holdings.held_bytes)
         if excess == math.inf:
-            sizes = [min(x.least_bytes, x.full_bytes) for x in stretches]
-            largest = int(max(sizes, default=0))
-            gradients = sum([x.gradient_bytes for x in stretches[-1:]])
-            coming = _BACKWARD_PER_STRETCH * largest + gradients - self.tape.open_bytes
-            excess = offloader.lacking(coming)
+            # No step has been measured. A part's gradients are taken to be of its size.
+            passing = max([x.part_bytes for x in stretches], default=0)
+            passing += sum([x.gradient_bytes for x in stretches[-1:]])
+            spare = -offloader.lacking(passing - self.tape.open_bytes)
+            holdings.largest_join = spare + holdings.held_bytes
+            excess = max([x.least_bytes for x in stretches], default=0) - spare
+        elif offloader.has_moved_activations or offloader.reserve:
+            excess += offloader.reserve
         else:
-            excess -= offloader.room - self._limit
-        for stretch in stretches:
-            if excess <= 0 or not offloader.may_move():
+            # The lowest plan was seen to fit, and only the margin is in question.
+            return
+        self._offload(excess)
+
+    def on_shortage(self) -> None:
+        self._offload(math.inf)
+        self._finish_leaving()
+
+    def _offload(self, excess: float) -> None:
+        offloader, steps = self._run.offloader, self._run.steps
+        for stretch in self.tape.holdings.stretches:
+            if excess <= 0 or offloader is None or not offloader.may_move():
                 return
             moved = host_copies.offload(stretch, offloader.host)
             size = sum([each.size for each in moved])

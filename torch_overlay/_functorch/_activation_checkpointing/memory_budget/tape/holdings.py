@@ -55,8 +55,11 @@ class Holdings:
         self._order = itertools.count()
         # What the stretches that are still open may yet hold beyond what the script
         # does, and what they hold of that kind.
-        self._slack = 0.0
+        self._slack, self._is_recording = 0.0, False
         self._waiting: list[weakref.ref[Activation]] = []
+        # If what is held can go to the host, a replay must fit once it has. This is the
+        # room for one until a step has been measured.
+        self.largest_join: float | None = None
         # Before this position, to drop all that could be dropped was not enough.
         self._exhausted_at = 0
         # Of the whole run.
@@ -107,6 +110,7 @@ class Holdings:
         waiting = [x for x in _alive(self._waiting) if x.stretch.end > position]
         self._waiting = [*map(weakref.ref, waiting)]
         size = sum([x.value.size for x in waiting])
+        self._is_recording = is_recording
         if is_recording:
             # The next stretch will be about as large as the last. With room for it, the
             # solver can choose among its activations too.
@@ -115,7 +119,13 @@ class Holdings:
                 self._find_candidates(spared)
                 self._drop(excess, position)
         excess = self._fit(position, room - size, spared, is_forward=True)
-        self._slack = -excess
+        if is_recording and self.allowance is not LOWEST:
+            # To hold what the backward pass has no room for would only fragment memory.
+            self._find_candidates(spared)
+            later = self.allowance.room_at(position - self.origin)
+            later += sum(self._passing_bytes(spared).values())
+            excess = max(excess, self._fit(position, later, spared, is_forward=False))
+        self._slack = room - size - self.held_bytes
         return excess
 
     def fit_for_backward(self, spared: Stretch | None) -> float:
@@ -123,6 +133,7 @@ class Holdings:
 
         Each part runs on top of all that is held for the ops before it.
         """
+        self._is_recording = False
         if self.allowance is LOWEST:
             return math.inf
         held, most = 0.0, -math.inf
@@ -161,6 +172,13 @@ class Holdings:
         else:
             self._slack -= size
             self._waiting.append(weakref.ref(x))
+
+    def drop_waiting(self) -> None:
+        """Drop what the open stretches hold for the solver to choose from."""
+        for x in filter(may_drop, _alive(self._waiting)):
+            x.drop()
+            self.dropped_bytes += x.value.size
+        self._waiting = []
 
     def first_part(self, stretch: Stretch, last: int) -> int:
         """Return the earliest part to replay, when the backward pass comes to last."""
@@ -214,6 +232,15 @@ class Holdings:
         x.stretch.held_bytes -= x.value.size
         self.dropped_bytes += x.value.size
 
+    def _passing_bytes(self, spared: Stretch | None) -> Counter[int]:
+        """By the id of a stretch: what only the script keeps it from dropping."""
+        found = Counter[int]()
+        for x in _alive(self._in_use):
+            is_read_later = x.value.snapshot() or x.last_use > x.stretch.end
+            if x.tensors and x.stretch is not spared and not is_read_later:
+                found[id(x.stretch)] += x.value.size
+        return found
+
     def _join(
         self,
         stretches: list[Stretch],
@@ -222,22 +249,22 @@ class Holdings:
         is_forward: bool,
     ) -> bool:
         extents, gradients = [], 0
-        # The script will let go of these, or else they count against every replay.
-        in_use = Counter[int]()
-        for each in _alive(self._in_use) if is_forward else ():
-            is_read_later = each.value.snapshot() or each.last_use > each.stretch.end
-            if each.tensors and each.stretch is not spared and not is_read_later:
-                in_use[id(each.stretch)] += each.value.size
+        in_use = self._passing_bytes(spared) if self._is_recording else Counter()
         for x, boundary in zip(stretches, _boundaries(stretches)):
             gradients += x.gradient_bytes
             spare = self.allowance.spare_at(
                 x.end - 1 - self.origin, gradients - _UNKNOWN
             )
             boundary = None if x is spared else boundary
-            held, least = x.held_bytes - in_use[id(x)], min(x.least_bytes, x.full_bytes)
+            held, least = x.held_bytes - in_use[id(x)], x.least_bytes
             joined = sum([value.size for value in x.joined])
             extents.append(Extent(held, x.full_bytes, least, joined, spare, boundary))
         over = self.held_bytes + _UNKNOWN if excess == math.inf else excess
+        if self.largest_join is not None:
+            for k, (first, second) in enumerate(itertools.pairwise(extents), 1):
+                most = self.largest_join if self.allowance is LOWEST else second.spare
+                if first.least_with(second) > most:
+                    extents[k] = second._replace(boundary=None)
         places = choose_joins(extents, excess, over * is_forward)
         for place in places:
             least = extents[place - 1].least_with(extents[place])

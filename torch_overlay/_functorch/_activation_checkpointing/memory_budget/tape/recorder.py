@@ -80,6 +80,8 @@ class Recorder(TransparentMode):
         self._is_accelerator = where.type != "cpu"
         # Whether the weights in use are gathered for each pass, as under FSDP.
         self.has_sharded_weights = False
+        # Is called when an op has run out of memory, and says whether it freed any.
+        self.make_room: Callable[[], bool] = bool
 
     def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         traits = traits_of(op)
@@ -157,10 +159,7 @@ class Recorder(TransparentMode):
             for x in written:
                 before_write(x)
 
-        if any(x.layout[0].is_complex for x in record.reads):
-            result = run_as_eager(op, args, kwargs)
-        else:
-            result = op._op(*args, **kwargs)
+        result = self._run(record, args, kwargs)
 
         new = [
             (place, x) for place, x in enumerate(flattened(result)) if self._is_new(x)
@@ -197,6 +196,20 @@ class Recorder(TransparentMode):
             stretch.ops.append(record)
             stretch.end += 1
         return result
+
+    def _run(self, record: RecordedOp, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An op that may be replayed may also be tried again, unless it writes."""
+        op = record.op
+        try:
+            if any(x.layout[0].is_complex for x in record.reads):
+                return run_as_eager(op, args, kwargs)
+            return op._op(*args, **kwargs)
+        except torch.OutOfMemoryError:
+            if traits_of(op).written or not self.make_room():
+                raise
+        if record.draw is not None:
+            record.draw[0].set_state(record.draw[1])
+        return self._run(record, args, kwargs)
 
     def _pass(self, op: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an op that will not be replayed, and note which memory it has changed."""

@@ -55,8 +55,7 @@ class Stretch:
         self.joined: dict[Value, int] = {}
         # Those of the values that a replay of one part has made for the parts before.
         self.remade: dict[Value, torch.Tensor] = {}
-        # The most that it holds if it is replayed a part at a time.
-        self.least_bytes: float = math.inf
+        self._least: float = math.inf
 
     @property
     def activations(self) -> list[Activation]:
@@ -71,6 +70,16 @@ class Stretch:
             if value.is_temporary and snapshot.first_read >= self.start
             if value.activation() is None
         ]
+
+    @property
+    def least_bytes(self) -> int:
+        """The most that it holds if it is replayed a part at a time."""
+        return int(min(self._least, self.full_bytes))
+
+    @property
+    def part_bytes(self) -> int:
+        """The same, without the values that pass between its parts."""
+        return max(self.least_bytes - sum([value.size for value in self.joined]), 0)
 
     def count(self) -> None:
         held = full = 0
@@ -129,7 +138,7 @@ class Stretch:
         if places:
             edges = [0, *(totals[k] for k in places), totals[-1]]
             largest = max(b - a for a, b in itertools.pairwise(edges))
-            self.least_bytes = largest + sum([value.size for value in self.joined])
+            self._least = largest + sum([value.size for value in self.joined])
 
     def join(self, later: Stretch, least_bytes: float) -> None:
         """As absorb, but the two can still be replayed one at a time."""
@@ -139,7 +148,7 @@ class Stretch:
         self.absorb(later)
         for value in before.keys() - self.sources.keys():
             self.joined[value] = before[value].first_read
-        self.least_bytes = least_bytes
+        self._least = least_bytes
 
     def part_at(self, position: int) -> int:
         """Return the part of a tensor that was saved at position."""

@@ -17,7 +17,7 @@ from .activations import Activation, checked, may_be_output
 from .cuts import Cutter
 from .holdings import Holdings, may_drop
 from .recorder import Recorder
-from .schedule import NOTHING_HELD, Sample
+from .schedule import LOWEST, NOTHING_HELD, Sample
 from .values import is_dense, is_weight, UNRECORDED, value_of
 
 
@@ -44,6 +44,9 @@ class TapeObserver:
     def after_fit(self, excess: float) -> None:
         """The tape has dropped what it should, or all that it can."""
 
+    def on_shortage(self) -> None:
+        """An op has run out of memory, and the tape has no more to drop."""
+
     def on_failure(self) -> contextlib.AbstractContextManager[Any]:
         """Return the context for work that only saves memory."""
         return contextlib.nullcontext()
@@ -57,6 +60,7 @@ class Tape:
         self.holdings = Holdings(device)
         self._cutter = Cutter(self._close, self.holdings.release)
         self._recorder = Recorder(device.where, self._cutter, self._may_record)
+        self._recorder.make_room = self._make_room
         self._hooks = self._pack, self._unpack
         # The thread that is in a forward pass, its stream, and whether the mode and the
         # hooks are in force there.
@@ -223,6 +227,18 @@ class Tape:
             excess = max(excess, self.holdings.fit(position, spared, self._is_on))
             self.observer.after_fit(excess)
             self._sample(position)
+
+    def _make_room(self) -> bool:
+        """Go to the lowest plan at once, and return whether that has freed anything."""
+        holdings = self.holdings
+        before = holdings.held_bytes - holdings.dropped_bytes
+        with _unobserved(), self.observer.on_failure():
+            holdings.allowance = LOWEST
+            holdings.drop_waiting()
+            holdings.fit(self._cutter.open.end, None, is_recording=False)
+            if holdings.held_bytes - holdings.dropped_bytes == before:
+                self.observer.on_shortage()
+        return holdings.held_bytes - holdings.dropped_bytes < before
 
     def _sample(self, position: int, current: Stretch | None = None) -> None:
         if not self.observer.is_sampling:

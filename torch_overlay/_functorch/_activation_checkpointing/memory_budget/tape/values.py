@@ -268,7 +268,8 @@ def guarding_marks() -> Iterator[None]:
             yield
         finally:
             for value in [*_values.values()]:
-                _before_resize(value.storage())
+                if value.snapshot() is None:
+                    _before_resize(value.storage())
 
 
 def _before_resize(storage: Any) -> None:
