@@ -7,6 +7,7 @@ usage: python3 tools/run.py TASK [ARGUMENTS]
   demo            run out of memory, then train with only a budget set; also --cuda
   test            run the tests, and with --slow all of them; the rest goes to pytest
   test-cuda       run the CUDA tests
+  check-card      check values and time steps on a card, with the torch installed there
   lint            run ruff, also on the lines that the patches add, and mypy
   wheels          fetch the oldest and newest torch for the tests to patch
   releases        apply, test and revert on every supported release
@@ -25,6 +26,7 @@ usage: python3 tools/run.py TASK [ARGUMENTS]
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -49,6 +51,8 @@ MODULES = {
     "bench-start": "benchmarks.start",
     "bench-finetune": "benchmarks.finetune",
 }
+# The status with which pytest says that it has selected none.
+NO_TESTS = 5
 CUDA_MODULES = ("demo_cuda", "benchmarks.cuda", "benchmarks.peers", "benchmarks.start")
 
 
@@ -57,25 +61,23 @@ class Environment:
         suffix = "-cuda" * is_cuda
         self.folder = ROOT / f".venv{suffix}"
         self.requirements = f"requirements{suffix}.txt"
+        python = "Scripts/python.exe" if os.name == "nt" else "bin/python"
+        self.interpreter = str(self.folder / python)
         # What goes between the interpreter and a task's arguments.
         self.launcher = ["-m", "null_gpu", "--unless-there-is-a-card", "--count=2"]
         self.launcher = [*self.launcher, self.interpreter] * is_cuda
 
-    @property
-    def interpreter(self) -> str:
-        return str(
-            self.folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-        )
-
-    def python(self, *arguments: str, folder: Path = ROOT) -> None:
+    def python(self, *arguments: str, folder: Path = ROOT, tolerated: int = 0) -> int:
         variables = os.environ | {
             "PYTHONPATH": str(ROOT / "tools"),
             # The profiler, which measures memory, would announce each start and stop.
             "KINETO_LOG_LEVEL": "6",
         }
         command = [self.interpreter, *arguments]
-        if code := subprocess.run(command, cwd=folder, env=variables).returncode:
+        code = subprocess.run(command, cwd=folder, env=variables).returncode
+        if code not in (0, tolerated):
             sys.exit(code)
+        return code
 
     def set_up(self) -> None:
         sources = [*sorted(ROOT.glob("requirements*.txt")), ROOT / "pyproject.toml"]
@@ -93,13 +95,25 @@ class Environment:
         self.python("-m", "torch_knapsack", "apply")
 
 
+def check_card(arguments: list[str]) -> None:
+    """It installs nothing if this Python has a torch, so that it works offline."""
+    environment = Environment(is_cuda=True)
+    if importlib.util.find_spec("torch") is None:
+        environment.set_up()
+    else:
+        environment.interpreter = sys.executable
+    environment.python("-m", "check_card", *arguments)
+
+
 def main() -> None:
     task, *arguments = sys.argv[1:] or [""]
-    if task not in (*MODULES, "test", "test-cuda", "lint"):
+    if task not in (*MODULES, "test", "test-cuda", "check-card", "lint"):
         print(__doc__)
         sys.exit(0 if task in ("-h", "--help") else 2)
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit("torch-knapsack needs Python 3.10 or later.")
+    if task == "check-card":
+        return check_card(arguments)
     module = MODULES.get(task, "")
     if task == "demo" and "--cuda" in arguments:
         arguments.remove("--cuda")
@@ -116,7 +130,19 @@ def main() -> None:
         python("-m", "pytest", "-q", "-n", "auto", "--maxprocesses=8", *arguments)
     elif task == "test-cuda":
         options = "-q", "-n", "2", "--show-capture=stderr", "-o", "testpaths=test/cuda"
-        python(*launcher, "-m", "pytest", *options, *arguments)
+        # With values the null GPU is slower, and takes real memory.
+        codes = [
+            python(
+                *launcher[:-1],
+                *flags,
+                *(environment.interpreter, "-m", "pytest", "-m", marks),
+                *options,
+                *arguments,
+                tolerated=NO_TESTS,
+            )
+            for flags, marks in (([], "not values"), (["--values"], "values"))
+        ]
+        sys.exit(min(codes))
     elif task == "lint":
         python("-m", "ruff", "check")
         python("-m", "ruff", "format", "--check")

@@ -8,9 +8,6 @@ import sys
 import warnings
 from pathlib import Path
 
-import pytest
-
-import null_gpu
 import torch
 import torch.nn.functional as F
 from benchmarks.cuda_models import Block, Gpt
@@ -18,7 +15,6 @@ from torch import nn
 
 
 MB = 10**6
-needs_values = pytest.mark.skipif(null_gpu.is_active(), reason="needs a real card")
 
 
 def blocks(count, dropout=0.0, dtype=torch.bfloat16, device="cuda"):

@@ -5,7 +5,7 @@ import functools
 from unittest import mock
 
 import pytest
-from cuda_utils import blocks, in_new_process, limit_card, MB, needs_values, Training
+from cuda_utils import blocks, in_new_process, limit_card, MB, Training
 
 import torch
 from torch import nn
@@ -104,15 +104,6 @@ def test_more_state_goes_to_the_host_if_a_part_cannot_be_fetched():
     run.steps(1)
     assert ballast
     assert resident() < before
-
-
-@needs_values
-@pytest.mark.parametrize(
-    "make,budget", [(functools.partial(blocks, DEEP), DEEP_BUDGET), (heavy, 1300 * MB)]
-)
-def test_the_losses_are_those_of_no_budget(make, budget):
-    want = Training(*make(), None).steps().losses
-    assert Training(*make(), budget).steps().losses == pytest.approx(want, rel=1e-2)
 
 
 def races():

@@ -12,7 +12,6 @@ from cuda_utils import (
     limit_card,
     listening,
     MB,
-    needs_values,
 )
 
 import null_gpu
@@ -92,17 +91,6 @@ def test_attention_with_dropout_draws_as_with_no_budget(dtype, backend):
     _, got, peak = step(net, x, int(0.65 * free), backend)
     assert got == want > 0
     assert peak <= 0.65 * free
-
-
-@needs_values
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-@pytest.mark.parametrize(
-    "make", [lambda: blocks(2, 0.1, torch.float32), lambda: language_model(50257)]
-)
-def test_gradients_are_those_of_no_budget(make, backend):
-    net, x = make()
-    want, got = (step(net, x, budget, backend)[0] for budget in (None, 0.65))
-    assert (got - want).norm() < 2e-2 * want.norm()
 
 
 def test_the_scripts_own_checkpoints_with_dropout():

@@ -12,7 +12,6 @@ from cuda_utils import (
     language_model,
     limit_card,
     MB,
-    needs_values,
     Training,
 )
 
@@ -234,19 +233,3 @@ def test_an_allocator_that_refuses_to_count():
         torch._C, "_accelerator_getDeviceStats", side_effect=refusal
     ):
         train_with_no_statistics()
-
-
-@needs_values
-@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
-@pytest.mark.parametrize(
-    "make", [lambda: blocks(4, 0.1), lambda: language_model(50257)]
-)
-def test_the_losses_are_those_of_no_budget(make, mode):
-    losses = []
-    for budget in (None, 700 * MB):
-        torch._dynamo.reset()
-        model, x = make()
-        losses.append(
-            Training(torch.compile(model, mode=mode), x, budget).steps().losses
-        )
-    assert losses[1] == pytest.approx(losses[0], rel=1e-2)

@@ -1,7 +1,8 @@
 """Runs a CUDA build of PyTorch on a machine with no card: see docs/null-gpu.md.
 
 A library takes the place of NVIDIA's driver, runtime and cuBLAS. Dispatch, the
-allocator and the compilers are real, but no kernel runs, and every value reads as zero.
+allocator and the compilers are real. No kernel runs, and every value reads as zero,
+unless the CPU is asked to compute them.
 """
 
 from __future__ import annotations
@@ -17,7 +18,10 @@ from pathlib import Path
 
 
 HERE = Path(__file__).resolve().parent
-H100_BYTES = 85_029_158_912
+# The bytes of each model of card. driver/card.h has their shapes and rates.
+MODELS = {"h100": 85_029_158_912, "rtx4090": 25_386_352_640, "t4": 15_828_320_256}
+# What turns values on, for a process that is started on the null GPU.
+VALUES = {"NULL_GPU_VALUES": "1", "TRITON_INTERPRET": "1"}
 
 
 class Counts(ctypes.Structure):
@@ -27,7 +31,8 @@ class Counts(ctypes.Structure):
         (name, ctypes.c_double)
         for name in (
             *("matmul_flops", "launches", "bytes_to_host", "bytes_to_device"),
-            *("synchronizations", "pinned_bytes", "seconds"),
+            *("synchronizations", "pinned_bytes", "seconds", "attention_flops"),
+            *("mapped_bytes", "mapped_matmuls"),
         )
     ]
 
@@ -36,11 +41,16 @@ def is_active() -> bool:
     return "NULL_GPU_BYTES" in os.environ
 
 
+def has_values() -> bool:
+    """Whether what is computed on the card can be read. On a real one it can."""
+    return "NULL_GPU_VALUES" in os.environ or not is_active()
+
+
 def counts() -> Counts:
     return Counts.from_buffer_copy(Counts.in_dll(ctypes.CDLL(None), "null_gpu_counts"))
 
 
-def environment(size: float = H100_BYTES, count: int = 1) -> dict[str, str]:
+def environment(size: float | None = None, count: int = 1, model: str = "h100") -> dict[str, str]:
     """Return the variables that give a process and its children count cards."""
     library = _build()
 
@@ -52,7 +62,8 @@ def environment(size: float = H100_BYTES, count: int = 1) -> dict[str, str]:
         "LD_LIBRARY_PATH": before("LD_LIBRARY_PATH", library.parent),
         "TRITON_LIBCUDA_PATH": str(library.parent),
         "PYTHONPATH": before("PYTHONPATH", HERE / "startup", HERE.parent),
-        "NULL_GPU_BYTES": str(size),
+        "NULL_GPU_BYTES": str(size or MODELS[model]),
+        "NULL_GPU_MODEL": model,
         "NULL_GPU_COUNT": str(count),
     }
 

@@ -3,21 +3,45 @@
 
 #include <dlfcn.h>
 #include <driver_types.h>
+#include <library_types.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <map>
 #include <mutex>
+#include <vector>
 
 namespace null_gpu {
-// The card: an H100's shape, and round figures for its speed.
-constexpr double HALF_FLOPS = 700e12, TF32_FLOPS = 350e12, SINGLE_FLOPS = 50e12,
-                 LINK_BYTES = 50e9, MEMORY_BYTES = 2.8e12, LAUNCH = 2e-6;
+// A model of card, by its published shape and rates.
+struct Model {
+  const char *key, *name;
+  int major, minor, sms, threads, shared, l2, khz, memory_khz, bus_bits;
+  double half_flops, tf32_flops, single_flops, link_bytes;
+  double memory_bytes() const { return 2e3 * memory_khz * bus_bits / 8; }
+};
+constexpr Model MODELS[] = {
+    {"h100", "NVIDIA H100 80GB HBM3", 9, 0, 132, 2048, 232448, 50 << 20, 1980000,
+     2619000, 5120, 989e12, 495e12, 67e12, 50e9},
+    {"rtx4090", "NVIDIA GeForce RTX 4090", 8, 9, 128, 1536, 101376, 72 << 20, 2520000,
+     10501000, 384, 165e12, 83e12, 83e12, 25e9},
+    {"t4", "Tesla T4", 7, 5, 40, 1024, 65536, 4 << 20, 1590000, 5001000, 256, 65e12,
+     8.1e12, 8.1e12, 12e9},
+};
+inline const Model& find_model() {
+  for (const Model& each : MODELS)
+    if (!strcmp(each.key, getenv("NULL_GPU_MODEL") ?: "")) return each;
+  return MODELS[0];
+}
+inline const Model& model = find_model();
+inline const bool has_values = getenv("NULL_GPU_VALUES");
+
+constexpr double LAUNCH = 2e-6;
 constexpr size_t CONTEXT_BYTES = 600e6, PAGE = 2 << 20;
-constexpr int SMS = 132, SHARED_OPT_IN = 232448, MAX_DEVICES = 8;
+constexpr int MAX_DEVICES = 8;
 
 inline size_t setting(const char* name, size_t otherwise) {
   return getenv(name) ? size_t(atof(getenv(name))) : otherwise;
@@ -26,7 +50,7 @@ inline size_t capacity() { return setting("NULL_GPU_BYTES", 85029158912); }
 
 struct Counts {
   double matmul_flops, launches, bytes_to_host, bytes_to_device, synchronizations,
-      pinned_bytes, seconds;
+      pinned_bytes, seconds, attention_flops, mapped_bytes, mapped_matmuls;
 };
 struct Region {
   size_t bytes;
@@ -35,6 +59,9 @@ struct Region {
 struct Event {
   double time = 0;
   int queries = 0;
+  // Its stream, and how much work had been queued there.
+  void* stream = nullptr;
+  size_t queued = 0;
 };
 struct Layout {
   int type;
@@ -42,6 +69,7 @@ struct Layout {
 };
 struct Graph {
   Counts work;
+  std::vector<std::function<void()>> tasks;
 };
 struct Blas {
   void* stream = nullptr;
@@ -69,10 +97,15 @@ inline Counts& counts = null_gpu_counts;
 
 inline int fail(int error) { return last_error = error; }
 
+// Each card has a default stream of its own.
+inline void* key_of(void* stream, int card = device) {
+  return stream ?: (void*)intptr_t(16 + card);
+}
+
 // Queues work that takes so long on a stream, and on one direction of the link.
 inline int run(void* stream, double seconds, double* link = nullptr) {
   LOCKED;
-  double& clock = clocks[stream];
+  double& clock = clocks[key_of(stream)];
   clock = std::max({clock, host_clock, link ? *link : 0}) + std::max(seconds, LAUNCH);
   if (link) *link = clock;
   counts.seconds = std::max(counts.seconds, clock);
@@ -93,18 +126,20 @@ inline int matmul(void* stream, double flops, double rate) {
   return run(stream, flops / rate);
 }
 inline double rate_of(int type, bool tf32) {
-  return type ? HALF_FLOPS : tf32 ? TF32_FLOPS : SINGLE_FLOPS;
+  // A card with no TF32 has no tensor cores for bfloat16 either.
+  if (type == CUDA_R_16BF && model.major < 8) return model.single_flops;
+  return type ? model.half_flops : tf32 ? model.tf32_flops : model.single_flops;
 }
 inline int matmul(Blas* blas, int type, double m, double n, double k,
                   double batch = 1) {
   return matmul(blas->stream, 2 * m * n * k * batch, rate_of(type, blas->math == 3));
 }
 
-// Device memory is address space that nothing may touch, so it costs the host nothing.
+// With no values, nothing may touch device memory, so it costs the host nothing.
 inline char* reserve(size_t bytes, int owner) {
-  auto* start =
-      (char*)mmap(nullptr, bytes + PAGE, owner < 0 ? PROT_READ | PROT_WRITE : PROT_NONE,
-                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  int access = owner < 0 || has_values ? PROT_READ | PROT_WRITE : PROT_NONE;
+  auto* start = (char*)mmap(nullptr, bytes + PAGE, access,
+                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) abort();
   start += -uintptr_t(start) % PAGE;
   LOCKED;

@@ -21,23 +21,25 @@ static int attribute(int which) {
     case cudaDevAttrMaxRegistersPerMultiprocessor:
       return 65536;
     case cudaDevAttrClockRate:
-      return 1980000;
+      return model.khz;
     case cudaDevAttrMultiProcessorCount:
-      return SMS;
+      return model.sms;
     case cudaDevAttrMemoryClockRate:
-      return 2619000;
+      return model.memory_khz;
     case cudaDevAttrGlobalMemoryBusWidth:
-      return 5120;
+      return model.bus_bits;
     case cudaDevAttrL2CacheSize:
-      return 50 << 20;
+      return model.l2;
     case cudaDevAttrMaxThreadsPerMultiProcessor:
-      return 2048;
+      return model.threads;
     case cudaDevAttrComputeCapabilityMajor:
-      return 9;
+      return model.major;
+    case cudaDevAttrComputeCapabilityMinor:
+      return model.minor;
     case cudaDevAttrMaxSharedMemoryPerMultiprocessor:
-      return SHARED_OPT_IN + 1024;
+      return model.shared + 1024;
     case cudaDevAttrMaxSharedMemoryPerBlockOptin:
-      return SHARED_OPT_IN;
+      return model.shared;
     case cudaDevAttrMemoryPoolsSupported:
     case cudaDevAttrCooperativeLaunch:
       return 1;
@@ -73,16 +75,17 @@ int cuDeviceGetAttribute(int* out, int which) {
 }
 int cudaGetDeviceProperties(cudaDeviceProp* p) {
   *p = {};
-  strcpy(p->name, "NVIDIA H100 80GB HBM3");
-  p->totalGlobalMem = capacity(), p->major = 9, p->multiProcessorCount = SMS,
+  strcpy(p->name, model.name);
+  p->totalGlobalMem = capacity(), p->major = model.major, p->minor = model.minor,
+  p->multiProcessorCount = model.sms,
   p->warpSize = p->maxBlocksPerMultiProcessor = 32;
   p->maxThreadsPerBlock = p->maxThreadsDim[0] = p->maxThreadsDim[1] = 1024,
-  p->maxThreadsDim[2] = 64, p->maxThreadsPerMultiProcessor = 2048;
+  p->maxThreadsDim[2] = 64, p->maxThreadsPerMultiProcessor = model.threads;
   p->maxGridSize[0] = INT32_MAX, p->maxGridSize[1] = p->maxGridSize[2] = 65535,
   p->regsPerBlock = p->regsPerMultiprocessor = 65536;
-  p->sharedMemPerBlock = 49152, p->sharedMemPerBlockOptin = SHARED_OPT_IN,
-  p->sharedMemPerMultiprocessor = SHARED_OPT_IN + 1024;
-  p->l2CacheSize = 50 << 20, p->memoryBusWidth = 5120,
+  p->sharedMemPerBlock = 49152, p->sharedMemPerBlockOptin = model.shared,
+  p->sharedMemPerMultiprocessor = model.shared + 1024;
+  p->l2CacheSize = model.l2, p->memoryBusWidth = model.bus_bits,
   p->unifiedAddressing = p->cooperativeLaunch = 1;
   return 0;
 }

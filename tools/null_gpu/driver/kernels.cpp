@@ -37,7 +37,7 @@ int __cudaGetKernel(void** out, void* function) {
 int cudaFuncGetAttributes(cudaFuncAttributes* out) {
   *out = {};
   out->maxThreadsPerBlock = 1024, out->numRegs = 32,
-  out->ptxVersion = out->binaryVersion = 90;
+  out->ptxVersion = out->binaryVersion = 10 * model.major + model.minor;
   return 0;
 }
 int cuFuncGetAttribute(int* out, int which) {
@@ -46,7 +46,7 @@ int cuFuncGetAttribute(int* out, int which) {
 }
 GIVES(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, 2)
 GIVES(cuOccupancyMaxActiveBlocksPerMultiprocessor, 2)
-GIVES(cuOccupancyMaxActiveClusters, SMS)
+GIVES(cuOccupancyMaxActiveClusters, model.sms)
 HANDLE(cuModuleLoad)
 HANDLE(cuModuleLoadData)
 HANDLE(cuModuleLoadDataEx)

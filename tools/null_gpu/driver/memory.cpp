@@ -1,5 +1,7 @@
-// Allocations and copies. What is read back from a card is zero.
-#include "card.h"
+// Allocations and copies. With no values, what is read back from a card is zero.
+#include <string>
+
+#include "queues.h"
 
 extern "C" {
 int cudaMalloc(void** out, size_t bytes) {
@@ -8,6 +10,7 @@ int cudaMalloc(void** out, size_t bytes) {
   return 0;
 }
 int cudaFree(void* start) {
+  if (start) finish_all();
   LOCKED;
   if (start) {
     Region region = release(start);
@@ -27,6 +30,7 @@ int cudaHostAlloc(void** out, size_t bytes) {
   return 0;
 }
 int cudaFreeHost(void* start) {
+  finish_all();
   LOCKED;
   counts.pinned_bytes -= release(start).bytes;
   return 0;
@@ -38,6 +42,7 @@ int cudaHostRegister(char* start, size_t bytes) {
   return 0;
 }
 int cudaHostUnregister(char* start) {
+  finish_all();
   LOCKED;
   counts.pinned_bytes -= regions.at(start).bytes;
   regions.erase(start);
@@ -65,30 +70,52 @@ int cuPointerGetAttributes(unsigned count, int* which, void** out, void* pointer
   }
   return 0;
 }
-int cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, void* stream) {
+static void move_bytes(void* to, const void* from, size_t bytes, void* stream) {
+  if (region_of(from)) {
+    enqueue(key_of(stream), [=] { memmove(to, from, bytes); });
+  } else {
+    // Pageable memory is read before the call returns.
+    std::string staged((const char*)from, bytes);
+    enqueue(key_of(stream), [=] { memcpy(to, staged.data(), bytes); });
+  }
+  if (!region_of(to)) finish(key_of(stream));
+}
+static int time_copy(void* to, const void* from, size_t bytes, void* stream) {
   LOCKED;
-  if (on_device(to) && on_device(from)) return run(stream, 2 * bytes / MEMORY_BYTES);
-  if (!on_device(to) && !on_device(from)) return memcpy(to, from, bytes), 0;
   bool down = on_device(from);
-  if (down && bytes <= PAGE)
-    memset(to, 0, bytes);  // Larger ones stay untouched, so they take no real memory.
+  if (down && on_device(to)) return run(stream, 2 * bytes / model.memory_bytes());
   (down ? counts.bytes_to_host : counts.bytes_to_device) += bytes;
-  run(stream, bytes / LINK_BYTES, &link_clock[down]);
+  run(stream, bytes / model.link_bytes, &link_clock[down]);
   return region_of(down ? to : from) || (!down && bytes <= 65536)
              ? 0
-             : wait_until(clocks[stream]);  // Pageable memory blocks the host.
+             : wait_until(clocks[key_of(stream)]);  // Pageable memory blocks the host.
 }
+static int copy(void* to, const void* from, size_t bytes, void* stream, bool moves) {
+  if (moves)
+    move_bytes(to, from, bytes, stream);
+  else if (!has_values && !on_device(to) && !on_device(from) && bytes <= PAGE)
+    memmove(to, from, bytes);  // Larger ones stay untouched, and take no real memory.
+  else if (!on_device(to) && (has_values ? !region_of(to) && bytes <= 8 : bytes <= PAGE))
+    memset(to, 0, bytes);
+  return time_copy(to, from, bytes, stream);
+}
+int cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, void* stream) {
+  return copy(to, from, bytes, stream, has_values && !is_muted);
+}
+// A storage that was copy-on-write gets its bytes in this way, in the middle of any op.
 int cudaMemcpy(void* to, const void* from, size_t bytes) {
+  copy(to, from, bytes, nullptr, has_values);
+  finish(key_of(nullptr));
   LOCKED;
-  cudaMemcpyAsync(to, from, bytes, 0, nullptr);
-  return wait_until(clocks[nullptr]);
+  return wait_until(clocks[key_of(nullptr)]);
 }
 int cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t bytes,
                         void* stream) {
   return cudaMemcpyAsync(to, from, bytes, 0, stream);
 }
-int cudaMemsetAsync(void*, int, size_t bytes, void* stream) {
-  return run(stream, bytes / MEMORY_BYTES);
+int cudaMemsetAsync(void* start, int byte, size_t bytes, void* stream) {
+  if (!is_muted) enqueue(key_of(stream), [=] { memset(start, byte, bytes); });
+  return run(stream, bytes / model.memory_bytes());
 }
 NOTHING(cudaMemset)
 NOTHING(cudaMemcpyToSymbol)
@@ -104,6 +131,7 @@ int cuMemAddressReserve(void** out, size_t bytes) {
   return 0;
 }
 int cuMemAddressFree(void* start) {
+  finish_all();
   release(start);
   return 0;
 }
@@ -158,6 +186,7 @@ int cudaMallocAsync(void** out, size_t bytes) {
   return 0;
 }
 int cudaFreeAsync(void* start) {
+  finish_all();
   LOCKED;
   Region region = release(start);
   resize_pool(region.device, pooled[region.device] - region.bytes);

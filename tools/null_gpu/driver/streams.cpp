@@ -1,5 +1,5 @@
 // Streams, events and CUDA graphs, which move the clock.
-#include "card.h"
+#include "queues.h"
 
 extern "C" {
 HANDLE(cudaStreamCreate)
@@ -14,11 +14,15 @@ int cudaStreamGetPriority(void*, int* out) {
   *out = 0;
   return 0;
 }
-int cudaDeviceSynchronize() { return wait_until(counts.seconds); }
+int cudaDeviceSynchronize() {
+  finish_all();
+  return wait_until(counts.seconds);
+}
 int cudaStreamSynchronize(void* stream) {
+  if (capturing && stream == capturing) return fail(cudaErrorStreamCaptureUnsupported);
+  finish(key_of(stream));
   LOCKED;
-  return capturing && stream == capturing ? fail(cudaErrorStreamCaptureUnsupported)
-                                          : wait_until(clocks[stream]);
+  return wait_until(clocks[key_of(stream)]);
 }
 int cudaStreamQuery(void* stream) { return cudaStreamSynchronize(stream); }
 int cudaEventCreate(Event** out) {
@@ -32,18 +36,23 @@ int cudaEventDestroy(Event* event) {
 }
 int cudaEventRecord(Event* event, void* stream) {
   LOCKED;
-  *event = {clocks[stream]};
+  stream = key_of(stream);
+  *event = {clocks[stream], 0, stream, queues[stream].queued()};
   return 0;
 }
 int cudaEventRecordWithFlags(Event* event, void* stream) {
   return cudaEventRecord(event, stream);
 }
-int cudaEventSynchronize(Event* event) { return wait_until(event->time); }
+int cudaEventSynchronize(Event* event) {
+  finish(event->stream, event->queued);
+  return wait_until(event->time);
+}
 int cudaEventQuery(Event* event) {
-  LOCKED;
-  return event->time <= host_clock  ? 0
-         : ++event->queries > 10000 ? wait_until(event->time)
+  if (event->time > host_clock)
+    return ++event->queries > 10000 ? cudaEventSynchronize(event)
                                     : fail(cudaErrorNotReady);
+  finish(event->stream, event->queued);
+  return 0;
 }
 int cudaEventElapsedTime(float* ms, Event* start, Event* end) {
   *ms = 5 + (end->time - start->time) * 1e3;
@@ -51,7 +60,9 @@ int cudaEventElapsedTime(float* ms, Event* start, Event* end) {
 }  // The 5 ms keeps autotuners' loops short.
 int cudaStreamWaitEvent(void* stream, Event* event) {
   LOCKED;
+  stream = key_of(stream);
   clocks[stream] = std::max(clocks[stream], event->time);
+  enqueue(stream, [then = *event] { finish(then.stream, then.queued); });
   return 0;
 }
 int cudaLaunchHostFunc(void*, void (*function)(void*), void* argument) {
@@ -69,6 +80,7 @@ int cudaStreamEndCapture(void*, Graph** out) {
   LOCKED;
   *out = new Graph{{counts.matmul_flops - before_capture.matmul_flops}};
   (*out)->work.seconds = counts.seconds - before_capture.seconds;
+  (*out)->tasks.swap(captured);
   capturing = nullptr;
   return 0;
 }
@@ -91,6 +103,7 @@ int cudaGraphInstantiateWithFlags(Graph** out, Graph* graph) {
 int cudaGraphLaunch(Graph* graph, void* stream) {
   LOCKED;
   counts.matmul_flops += graph->work.matmul_flops;
+  for (auto& task : graph->tasks) enqueue(key_of(stream), task);
   return run(stream, graph->work.seconds);
 }
 NOTHING(cudaGraphDestroy)

@@ -1,8 +1,10 @@
-"""The null GPU has no cuDNN, so this turns it off as soon as torch is imported."""
+"""As soon as torch is imported, this turns cuDNN off and wraps the CUDA kernels."""
 
 from __future__ import annotations
 
+import os
 import sys
+from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from typing import Any
 
@@ -12,6 +14,9 @@ class _TorchLoader(SourceFileLoader):
         super().exec_module(module)
         module._C._set_cudnn_enabled(False)
         module._C._set_sdp_use_cudnn(False)
+        import_module("null_gpu.ops").install()
+        if "NULL_GPU_VALUES" in os.environ:
+            import_module("null_gpu.interpreter").install()
 
 
 class _TorchFinder:

@@ -213,7 +213,7 @@ class Stage:
         if sink.target is aten.mm.default:
             if (
                 dtype != value.dtype
-                and not device_for(value.device).has_mixed_precision_matmul
+                and not device_for(value.device).has_mixed_precision_matmul(value.dtype)
             ):
                 cast = torch.ops.prims.convert_element_type.default
                 terms = [self._step(cast, term, dtype) for term in terms]

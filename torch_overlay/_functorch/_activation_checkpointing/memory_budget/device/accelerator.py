@@ -14,6 +14,7 @@ import torch
 
 from . import peaks, workspace_formulas
 from .base import AllocationEvent, Device, KernelMemory, Meter, Reading
+from .card_rates import rates_of
 from .expandable_segments import ExpandableSegments, has_native_allocator
 
 
@@ -33,7 +34,7 @@ _TRACE_ENTRIES = 500_000
 
 
 class Accelerator(Device):
-    """Any device but the CPU. The speeds are about those of an A100."""
+    """Any device but the CPU. Speeds that it does not give are about an A100's."""
 
     bytes_per_second = 1.5e12
     launch_seconds = 1e-5
@@ -134,9 +135,31 @@ class Accelerator(Device):
 class Cuda(Accelerator):
     """An NVIDIA or AMD card."""
 
-    has_mixed_precision_matmul = True
-    # PCIe 4.0, with 16 lanes.
-    host_bytes_per_second = 2.5e10
+    def __init__(self, where: torch.device) -> None:
+        super().__init__(where)
+        # A graph for a card can be traced on a machine that has none.
+        self._rates = None
+        if torch.cuda.is_available():
+            self._rates = rates_of(torch.cuda.get_device_properties(where))
+            self.bytes_per_second = self._rates.memory
+            self.host_bytes_per_second = self._rates.link
+
+    def flops_per_second(self, dtype: torch.dtype) -> float:
+        if self._rates is None:
+            return super().flops_per_second(dtype)
+        if dtype.itemsize < 4:
+            is_bfloat16 = dtype is torch.bfloat16
+            return self._rates.bfloat16 if is_bfloat16 else self._rates.float16
+        precision = torch.backends.cuda.matmul.fp32_precision
+        is_tf32 = dtype is torch.float32 and precision == "tf32"
+        return self._rates.tf32 if is_tf32 else self._rates.float32
+
+    def has_mixed_precision_matmul(self, dtype: torch.dtype) -> bool:
+        if "dtype_out" not in torch.ops.aten.addmm.overloads() or torch.version.hip:
+            return False
+        if dtype is torch.float16:
+            return not torch.backends.cuda.matmul.allow_fp16_accumulation
+        return self._rates is None or self._rates.bfloat16 == self._rates.float16
 
     def has_exact_estimate(self, call: OpCall) -> bool:
         # cuBLAS has one workspace for all calls.

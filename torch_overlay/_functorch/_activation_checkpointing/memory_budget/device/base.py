@@ -88,15 +88,13 @@ class Device(abc.ABC):
     """One device, as seen by a memory budget. Use device_for to get it."""
 
     # Nominal speeds. Plans depend only on their ratios, which vary less than they do.
-    bytes_per_second: ClassVar[float]
+    bytes_per_second: float
     launch_seconds: ClassVar[float]
     # Whether its allocator reserves more than tensors hold, and kernels are tuned on
     # it, so that a step which compiles takes more memory than the others.
     is_accelerator: ClassVar[bool]
     # The speed of copies to and from the host. 0 if the two share their memory.
-    host_bytes_per_second: ClassVar[float] = 0
-    # Whether addmm can add a product of narrow factors into a float32 total.
-    has_mixed_precision_matmul: ClassVar[bool] = False
+    host_bytes_per_second: float = 0
 
     def __init__(self, where: torch.device) -> None:
         self.where = where
@@ -131,6 +129,10 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def estimate_workspace(self, call: OpCall) -> int:
         """Estimate from shapes alone how far a kernel's memory exceeds its results."""
+
+    def has_mixed_precision_matmul(self, dtype: torch.dtype) -> bool:
+        """Whether addmm can add a product of such factors into a float32 total."""
+        return False
 
     def has_exact_estimate(self, call: OpCall) -> bool:
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 import sys
 from typing import Any
 
@@ -27,7 +28,9 @@ class ExpandableSegments:
         if settings is None or self.is_on or sys.platform != "linux":
             return
         text = settings["PYTORCH_CUDA_ALLOC_CONF"]
-        if "expandable_segments" in text or torch.version.hip:
+        # Under WSL the first page can be mapped, and later ones fail.
+        is_wsl = "microsoft" in platform.release().lower()
+        if "expandable_segments" in text or torch.version.hip or is_wsl:
             return
         self._device, self._original, self.is_on = device, text, True
         _configure(self._with(True))

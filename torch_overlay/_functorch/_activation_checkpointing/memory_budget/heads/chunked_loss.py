@@ -103,7 +103,7 @@ def _gradient_of(
 def _add_product(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
     if a.dtype == total.dtype:
         total.addmm_(a, b)
-    elif device_for(total.device).has_mixed_precision_matmul:
+    elif device_for(total.device).has_mixed_precision_matmul(a.dtype):
         torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
     else:
         total += a @ b

@@ -247,8 +247,13 @@ class Offloader(CallObserver):
         # The most state that one part has on the host, and so brings back at once.
         largest = 0
         state = optimizer.state
-        is_new = {x: not state.get(x) or x in self._unplaced for x in trained}
-        left = sum(x.nbytes for x in trained if is_new[x])
+        # The state of a parameter on another device is not the budget's to move.
+        is_new = {
+            x: not state.get(x) or x in self._unplaced
+            for x in trained
+            if x.device == self._device.where
+        }
+        left = sum(x.nbytes for x in is_new if is_new[x])
         for part, coming in zip(parts, [*parts[1:], []]):
             is_away = {x: states.is_on_host(x, state.get(x, {})) for x in part}
             try:
@@ -256,11 +261,11 @@ class Offloader(CallObserver):
                 with optimizer_state.only(optimizer, part):
                     step(optimizer)
             finally:
-                left -= sum(x.nbytes for x in part if is_new[x])
+                left -= sum(x.nbytes for x in part if is_new.get(x))
                 # The next part has to fit as well, with its temporaries.
                 following = min(left, 1.5 * sum(x.nbytes for x in coming))
                 away = 0
-                for x in part:
+                for x in filter(is_new.__contains__, part):
                     size = states.bytes_of(state.get(x, {}))
                     if is_new[x]:
                         self._unplaced.pop(x, None)

@@ -1,0 +1,1 @@
+"""Checks a memory budget on a card: its values first, and then its speed."""
