@@ -1,7 +1,6 @@
 """What the lowest plans have no room for goes to the host."""
 
 import contextlib
-import functools
 from unittest import mock
 
 import pytest

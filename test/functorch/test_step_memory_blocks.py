@@ -256,13 +256,11 @@ class TestAutoCompile(TrainingTestCase):
 
 @instantiate_parametrized_tests
 class TestUncompiledHead(TrainingTestCase):
-    @parametrize("is_compiled", [False, True])
     @parametrize("name", [*LOSSES])
-    def test_it_is_chunked_with_its_loss(self, name, is_compiled):
+    def test_it_is_chunked_with_its_loss(self, name):
         counters.clear()
-        with config.patch(activation_memory_auto_compile=is_compiled):
-            self.assertFits(head_script(LOSSES[name]), 12_000_000, steps=3)
-        self.assertEqual(counters["stats"]["unique_graphs"] > 0, is_compiled)
+        self.assertFits(head_script(LOSSES[name]), 12_000_000, steps=3)
+        self.assertEqual(counters["stats"]["unique_graphs"], 0)
 
     def test_narrow_logits_count_as_the_loss_widens_them(self):
         # The logits take 1 MB, and an eager loss 6 MB.

@@ -51,7 +51,9 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.has_checkpoints, self.fused_loss = has_checkpoints, fused_loss
         self.embed = nn.Embedding(size.words, size.width)
-        self.blocks = nn.ModuleList(Block(size.width, dropout) for _ in range(size.layers))
+        self.blocks = nn.ModuleList(
+            Block(size.width, dropout) for _ in range(size.layers)
+        )
         self.norm = nn.LayerNorm(size.width)
         self.head = nn.Linear(size.width, size.words, bias=False)
         self.had_lazy_logits = False

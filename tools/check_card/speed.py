@@ -49,7 +49,9 @@ def measure(budget: int | None = None, **options: Any) -> Cost:
             optimizer.step()
             optimizer.zero_grad()
             times.append(now() - start)
-        return Cost(torch.cuda.max_memory_reserved(), statistics.median(times[-_TIMED:]))
+        return Cost(
+            torch.cuda.max_memory_reserved(), statistics.median(times[-_TIMED:])
+        )
     finally:
         del model, optimizer
         torch.compiler.set_memory_budget(None)

@@ -71,7 +71,7 @@ def _moves_state(run: Run) -> bool:
 
 
 def _moves_activations(run: Run) -> bool:
-    return bool(run.report.host_bytes > 2 * run.report.parameters)
+    return bool(run.report.host_bytes > run.report.parameters)
 
 
 def _recomputes(run: Run) -> object:
@@ -109,7 +109,9 @@ CASES = [
     ),
     Case(
         "A compiled plan, in CUDA graphs",
-        lambda run: any(any(x["segment_pool_id"]) for x in torch.cuda.memory_snapshot()),
+        lambda run: any(
+            any(x["segment_pool_id"]) for x in torch.cuda.memory_snapshot()
+        ),
         Size(1, 64, 96, 4, 64),
         dropout=0,
         compiles="reduce-overhead",

@@ -50,7 +50,9 @@ def counts() -> Counts:
     return Counts.from_buffer_copy(Counts.in_dll(ctypes.CDLL(None), "null_gpu_counts"))
 
 
-def environment(size: float | None = None, count: int = 1, model: str = "h100") -> dict[str, str]:
+def environment(
+    size: float | None = None, count: int = 1, model: str = "h100"
+) -> dict[str, str]:
     """Return the variables that give a process and its children count cards."""
     library = _build()
 

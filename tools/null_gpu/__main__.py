@@ -20,7 +20,9 @@ parser.add_argument(
     help="a card's memory, of which the context takes 600 MB",
 )
 parser.add_argument("--count", type=int, choices=range(1, 9), default=1, help="cards")
-parser.add_argument("--card", choices=MODELS, default="h100", help="its shape and rates")
+parser.add_argument(
+    "--card", choices=MODELS, default="h100", help="its shape and rates"
+)
 parser.add_argument("--values", action="store_true", help="compute them, on the CPU")
 parser.add_argument(
     "--count-bytes",

@@ -52,7 +52,9 @@ def time_bytes(op: Any, card: int, given: dict[str, Any], results: Any) -> None:
                 mapped[k] += size
             elif not is_matmul:
                 own += size
-    driver.null_gpu_time_bytes(*stream_of(card), *map(c_double, (own, *mapped)), is_matmul)
+    driver.null_gpu_time_bytes(
+        *stream_of(card), *map(c_double, (own, *mapped)), is_matmul
+    )
 
 
 def _on_a_card(tree: Any) -> list[torch.Tensor]:

@@ -47,7 +47,11 @@ def _attention(given: dict[str, Any], seed: int) -> _Attention:
 def _attention_forward(seed_place: int, given: dict[str, Any]) -> list[Any]:
     seed = torch.randint(2**62, ())
     parts = _attention(given, int(seed))
-    return [(parts.weights * parts.mask) @ parts.value, *[None] * (seed_place - 1), seed]
+    return [
+        (parts.weights * parts.mask) @ parts.value,
+        *[None] * (seed_place - 1),
+        seed,
+    ]
 
 
 def _attention_backward(given: dict[str, Any]) -> list[Any]:

@@ -39,14 +39,39 @@ def install() -> None:
     executor: Any = interpreter.GridExecutor
     executor.__call__ = functools.partialmethod(_launch, executor.__call__)
     interpreter._implicit_cvt = functools.partial(_argument, interpreter._implicit_cvt)
+    interpreter.ReduceOps.generic_reduce = _reduce_by_halves
     builder = interpreter.interpreter_builder
     builder.create_atomic_rmw = functools.partial(_atomic, builder.create_atomic_rmw)
 
 
-def _atomic(run: Any, kind: Any, pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
+def _reduce_by_halves(reduction: Any, tensors: Any) -> list[Any]:
+    """The interpreter's own calls Python for each element. Sizes are powers of two."""
+    rank = tensors[0].handle.data.ndim
+    tensors, axis = reduction.unravel(tensors, reduction.axis)
+    while (size := tensors[0].handle.data.shape[axis]) > 1:
+        pairs = [
+            reduction.to_tensor(x.handle.data.take(range(k, size, 2), axis), x.dtype)
+            for k in (0, 1)
+            for x in tensors
+        ]
+        combined = reduction.combine_fn.fn(*pairs)
+        tensors = combined if isinstance(combined, tuple) else (combined,)
+    results = [x.handle.data for x in tensors]
+    if not reduction.keep_dims:
+        results = [x.squeeze(axis) for x in results]
+    elif reduction.axis is None:
+        results = [x.reshape((1,) * rank) for x in results]
+    return [reduction.to_tensor(x, y.dtype) for x, y in zip(results, tensors)]
+
+
+def _atomic(
+    run: Any, kind: Any, pointers: Any, values: Any, mask: Any, *rest: Any
+) -> Any:
     """The interpreter would read past the end of a mask that needs broadcasting."""
     whole = numpy.broadcast_to(mask.data, pointers.data.shape).copy()
-    return run(kind, pointers, values, interpreter.TensorHandle(whole, mask.dtype), *rest)
+    return run(
+        kind, pointers, values, interpreter.TensorHandle(whole, mask.dtype), *rest
+    )
 
 
 def _in_fewer_blocks(executor: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -87,7 +112,9 @@ def _argument(convert: Any, x: Any) -> Any:
 def _elementwise(function: Any, *args: Any) -> Any:
     tensors = [x for x in args if isinstance(x, tl.tensor)]
     widest = max(tensors, key=lambda x: x.handle.data.size)
-    given = [torch.tensor(x.handle.data) if isinstance(x, tl.tensor) else x for x in args]
+    given = [
+        torch.tensor(x.handle.data) if isinstance(x, tl.tensor) else x for x in args
+    ]
     data = function(*given).numpy()
     dtype = tl.int1 if data.dtype == bool else widest.dtype
     kind = tl.block_type(dtype, widest.shape) if widest.type.is_block() else dtype

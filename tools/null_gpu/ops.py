@@ -48,11 +48,16 @@ def install() -> None:
             base, _, overload = rest.partition(".")
             if space == "aten" and base not in _UNWRAPPED:
                 op = getattr(getattr(torch.ops.aten, base), overload or "default")
-                call = functools.partial(_call, op, torch.library.get_kernel(op, "CUDA"))
+                call = functools.partial(
+                    _call, op, torch.library.get_kernel(op, "CUDA")
+                )
                 _library.impl(op, call, "CUDA", with_keyset=True, allow_override=True)
 
 
 def _call(op: Any, kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if op is torch.ops.aten.pow.Scalar:
+        # Its kernel would wrap the base as a number on the card, which Python cannot see.
+        return torch.pow(args[1].new_full((), args[0], dtype=torch.result_type(*args)), args[1])
     tracer = _native._dynamo.eval_frame.set_eval_frame(None)
     is_nested, _thread.is_in_op = getattr(_thread, "is_in_op", False), True
     try:
@@ -86,7 +91,9 @@ class _Call:
         """Whether the host must wait for it, as for the size of nonzero's result."""
         if self._name == "index.Tensor":
             return any(x.element_size() == 1 for x in _tensors_in(self._args[1]))
-        return bool(_READS_VALUES & {*self._op.tags}) and not self._op._schema.is_mutable
+        return (
+            bool(_READS_VALUES & {*self._op.tags}) and not self._op._schema.is_mutable
+        )
 
     @property
     def boxed_args(self) -> list[Any]:
@@ -136,7 +143,9 @@ class _Call:
     @property
     def _is_blocking(self) -> bool:
         """Whether it is a copy to or from the host that has ended when it returns."""
-        if self._name != "copy_" or not (host := [x for x in self._tensors if x.is_cpu]):
+        if self._name != "copy_" or not (
+            host := [x for x in self._tensors if x.is_cpu]
+        ):
             return False
         is_pageable_target = host[0] is self._args[0] and not host[0].is_pinned()
         return is_pageable_target or not self._given["non_blocking"]
@@ -154,7 +163,9 @@ class _Call:
             # As on a card, its draws follow from the state of the card's generator.
             source = self._given.get("generator") or torch.cuda.default_generators[card]
             is_captured = torch.cuda.is_current_stream_capturing()
-            seed = 0 if is_captured else hash((source.initial_seed(), source.get_offset()))
+            seed = (
+                0 if is_captured else hash((source.initial_seed(), source.get_offset()))
+            )
         compute = KERNELS.get(self._name) or functools.partial(_run_on_cpu, self._op)
         return functools.partial(_compute, compute, given, targets, seed)
 

@@ -14,9 +14,10 @@ costs/       the time and the workspace of one op
 plan/        plans as data, their simulation, and the search and selection
 backends/    check a plan against the code that will really run
 chunking/    rewrites wide layers as loops over chunks of rows
-heads/       keeps wide logits out of memory
+heads/       keeps the logits of compiled graphs out of memory
 offload/     moves saved tensors and optimizer state to the host
 tape/        records the ops of uncompiled code, and replays them
+rows/        computes the logits of uncompiled code by chunks of rows
 report/      the log, the trade-off table and the wording of warnings
 partition/   plans one graph while it is being compiled
 runtime/     follows calls and steps, and shares a budget among units

@@ -3,8 +3,7 @@
 Nothing is stored on a module, so copies, pickles and state dicts show no trace of it.
 
 discovery.py    finds the repeated blocks and the heads in a tree of modules
-head.py         joins an eager head and its loss, so that the logits can be chunked
 checkpoints.py  finds the modules that a script's checkpoint is around
 backend.py      Inductor with eager's random numbers, or aot_eager if Inductor fails
-compiler.py     compiles blocks and heads, under TORCH_MEMORY_AUTO_COMPILE=1
+compiler.py     compiles blocks, under TORCH_MEMORY_AUTO_COMPILE=1
 """

@@ -1,4 +1,4 @@
-"""Compiles a model's blocks and its head, for a script that asks for that speed."""
+"""Compiles a model's blocks, for a script that asks for that speed."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from ..context import is_compiling, is_plain_eager
 from ..graph.sizes import tensors_in
 from .backend import AutoBackend, CannotCompile, CompiledFunction
-from .head import head_and_loss
 
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ def _unbound(forward: Any, args: Any) -> tuple[Any, Any]:
 
 
 class AutoCompiler:
-    """Compiles blocks and heads as they are called."""
+    """Compiles blocks as they are called."""
 
     def __init__(
         self, setting: str, backend: str, tracker: CallTracker, roles: Roles
@@ -68,7 +67,6 @@ class AutoCompiler:
         self._setting, self._tracker, self._roles = setting, tracker, roles
         self._backend = AutoBackend(backend, self._warn)
         self._kinds: dict[type, BlockKind] = {}
-        self._head = BlockKind("the head and its loss")
         # The checkpoints that were found to be around more than compiled graphs.
         self._around_eager: set[object] = set()
         self._said: set[str] = set()
@@ -76,7 +74,7 @@ class AutoCompiler:
 
     @property
     def left_alone(self) -> tuple[str, ...]:
-        kinds = [*self._kinds.values(), self._head]
+        kinds = self._kinds.values()
         return tuple(
             f"{k.name}, not compiled ({k.failure})" for k in kinds if k.failure
         )
@@ -112,18 +110,6 @@ class AutoCompiler:
             return result
 
         return run
-
-    def run_loss(self, head: nn.Module, *args: Any) -> Any:
-        """Return what head_and_loss does, or None if it cannot be compiled."""
-        if self._head.failure or not self._may_compile():
-            return None
-        self._announce(self._roles.heads[head])
-        try:
-            return self._compiled(self._head, head_and_loss, 0)(*args)
-        except CannotCompile as error:
-            self._head.failure = str(error)
-            self._warn("head", f"cannot compile a head with its loss ({error}).")
-            return None
 
     def _is_planned(self, module: nn.Module, compiles_blocks: bool) -> bool:
         if is_compiled(module):

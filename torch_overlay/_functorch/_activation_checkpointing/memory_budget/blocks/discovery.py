@@ -13,6 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 # A head makes its rows at least this much wider.
 _WIDENING = 2
+# A matmul that is known only by its shape must widen them more than an MLP does.
+_WIDEST_MLP = 8
 
 
 class Parts(NamedTuple):
@@ -30,6 +32,8 @@ class Roles:
         self.blocks, self.heads = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         # The number of blocks of each class.
         self.counts = Counter[type]()
+        # The transposed shapes of the embeddings that could serve as a head's weight.
+        self.tables: set[tuple[int, int]] = set()
         self._seen = WeakIdKeyDictionary()
 
     def survey(self, model: nn.Module) -> None:
@@ -37,13 +41,15 @@ class Roles:
             return
         for module in model.modules():
             self._seen[module] = None
+            if isinstance(module, nn.Embedding):
+                shape = module.embedding_dim, module.num_embeddings
+                self.tables |= {shape} if shape[1] > _WIDEST_MLP * shape[0] else set()
         blocks, heads = parts_of(model)
         if not (blocks or heads) and _has_layers(model):
             # The script may call its blocks itself, one by one.
             blocks = {"": model}
         kinds = Counter(map(type, blocks.values()))
         names = [f"{count} x {kind.__name__}" for kind, count in kinds.items()]
-        names += [f"the head {name!r} if it needs chunking" for name in heads][-1:]
         line = f"{', '.join(names)}, in {type(model).__name__}"
         self.counts += Counter(type(m) for m in blocks.values() if m not in self.blocks)
         for found, roles in ((blocks, self.blocks), (heads, self.heads)):

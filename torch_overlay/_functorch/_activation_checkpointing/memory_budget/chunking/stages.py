@@ -211,10 +211,9 @@ class Stage:
         if dtype.is_floating_point:
             dtype = torch.promote_types(dtype, torch.float32)
         if sink.target is aten.mm.default:
-            if (
-                dtype != value.dtype
-                and not device_for(value.device).has_mixed_precision_matmul(value.dtype)
-            ):
+            if dtype != value.dtype and not device_for(
+                value.device
+            ).has_mixed_precision_matmul(value.dtype):
                 cast = torch.ops.prims.convert_element_type.default
                 terms = [self._step(cast, term, dtype) for term in terms]
         else:

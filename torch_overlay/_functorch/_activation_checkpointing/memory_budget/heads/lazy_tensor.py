@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 
 # They take only the type and the device of their first argument.
-_FACTORIES = (aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full)
+FACTORIES = (aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full)
 
 # Each is given the script's line and the output's bytes, before an output is computed.
 read_observers: list[Callable[[str, int], None]] = []
@@ -39,13 +39,13 @@ read_observers: list[Callable[[str, int], None]] = []
 alive: weakref.WeakValueDictionary[int, LazyTensor] = weakref.WeakValueDictionary()
 
 
-class _Value:
+class LazyValue:
     """The values of one lazy tensor: made already, or to come from its parent's."""
 
-    def __init__(self, parent: _Value | None = None, derive: Any = None) -> None:
+    def __init__(self, parent: LazyValue | None = None, derive: Any = None) -> None:
         self.tensor: torch.Tensor | None = None
         self._parent, self._derive = parent, derive
-        self._children: weakref.WeakKeyDictionary[_Value, None]
+        self._children: weakref.WeakKeyDictionary[LazyValue, None]
         self._children = weakref.WeakKeyDictionary()
         if parent is not None:
             parent._children[self] = None
@@ -54,6 +54,9 @@ class _Value:
         if self._parent is not None:
             self._parent.make()
 
+    def root(self) -> LazyValue:
+        return self if self._parent is None else self._parent.root()
+
     def set(self, tensor: torch.Tensor) -> None:
         """Derive its children at once, since the script may now edit it."""
         self.tensor, self._parent = tensor, None
@@ -61,7 +64,7 @@ class _Value:
             child.set(child._derive(tensor))
 
 
-class _ComputedValue(_Value):
+class _ComputedValue(LazyValue):
     """The values of a lazy tensor that is derived from no other."""
 
     def __init__(self, computation: _Computation, size: int) -> None:
@@ -71,15 +74,14 @@ class _ComputedValue(_Value):
         watch(self)
 
     def make(self) -> None:
-        line = _line_of_script()
         if any(x.has_changed for x in self.borrowed):
+            line = _line_of_script()
             raise RuntimeError(
                 f"{line} reads an output that the memory budget had left uncomputed, "
                 f"but a weight that it needs has been changed since the forward pass. "
                 f"Read it before that change, or set TORCH_MEMORY_LAZY_OUTPUTS=0."
             )
-        for observer in read_observers:
-            observer(line, self._size)
+        announce_read(self._size)
         self._compute()
 
     def protect(self, tensors: list[BorrowedTensor]) -> None:
@@ -198,10 +200,10 @@ class LazyTensor(torch.Tensor):
     """Stands for an output that may never be read. Make one with lazily."""
 
     _like: torch.Tensor
-    _value: _Value
+    _value: LazyValue
 
     @staticmethod
-    def __new__(cls, like: torch.Tensor, where: torch.device, value: _Value) -> Self:
+    def __new__(cls, like: torch.Tensor, where: torch.device, value: LazyValue) -> Self:
         self: Any = torch.Tensor._make_wrapper_subclass(
             cls,
             like.shape,
@@ -212,6 +214,7 @@ class LazyTensor(torch.Tensor):
         )
         self._like, self._value = like, value
         alive[id(self)] = self
+        _guard_assignments()
         return self  # type: ignore[no-any-return]
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -238,7 +241,7 @@ class LazyTensor(torch.Tensor):
     ) -> Any:
         kwargs, x = kwargs or {}, args[0] if args else None
         if isinstance(x, LazyTensor) and not x.is_computed:
-            if op.overloadpacket in _FACTORIES:
+            if op.overloadpacket in FACTORIES:
                 empty = torch.empty(0, dtype=x.dtype, device=x.device)
                 return op(empty, *args[1:], **kwargs)
             is_copy = op in (aten._to_copy.default, aten.clone.default)
@@ -260,7 +263,7 @@ class LazyTensor(torch.Tensor):
         )
 
         def child(like: torch.Tensor, pick: Callable[[Any], Any]) -> LazyTensor:
-            value = _Value(self._value, lambda x: pick(op(x, *args, **kwargs)))
+            value = LazyValue(self._value, lambda x: pick(op(x, *args, **kwargs)))
             return type(self)(like, self.device, value)
 
         if isinstance(like, torch.Tensor):
@@ -273,7 +276,7 @@ class LazyTensor(torch.Tensor):
 
     @staticmethod
     def __tensor_unflatten__(inner: Any, kind: type[LazyTensor], *_: Any) -> LazyTensor:
-        value, x = _Value(), inner["value"]
+        value, x = LazyValue(), inner["value"]
         value.set(x)
         return kind(x, x.device, value)
 
@@ -290,6 +293,36 @@ class LazyTensor(torch.Tensor):
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.value.clone().requires_grad_(self.requires_grad)
+
+
+def announce_read(size: int) -> None:
+    for observer in read_observers:
+        observer(_line_of_script(), size)
+
+
+@functools.cache
+def _guard_assignments() -> torch.library.Library:
+    """x.data = y takes y's memory with no op, but first asks if their types agree."""
+
+    def check(target: Any, source: Any) -> Any:
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            if isinstance(source, LazyTensor):
+                value = source.value
+                with no_dispatch():
+                    source.set_(value)
+            else:
+                value = source
+            agrees = op.decompose(target, source)
+            if agrees and isinstance(target, LazyTensor):
+                # Its views keep the values that they have had.
+                _, target._value = target.value, LazyValue()
+                target._value.set(value.detach())
+            return agrees
+
+    op = aten._has_compatible_shallow_copy_type.default
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, check, "PythonTLSSnapshot")
+    return library
 
 
 def _has_tensor(args: Any) -> bool:

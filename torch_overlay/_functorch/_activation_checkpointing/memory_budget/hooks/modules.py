@@ -16,10 +16,10 @@ from .... import config
 from ..blocks import checkpoints
 from ..blocks.compiler import AutoCompiler, is_compiled
 from ..blocks.discovery import Roles
-from ..blocks.head import chunked_head_and_loss, lazy_head, may_be_lazy
 from ..context import is_compiling, is_in_backward, is_plain_eager, saved_tensors_hooks
 from ..graph.sizes import tensors_in
 from ..heads import borrowed
+from ..rows import modes
 from ..runtime.call_sizes import Weights
 from ..runtime.state import Stage
 from ..strict import may_fail
@@ -131,6 +131,7 @@ class ModuleCalls:
         if (controller := self._present()) is None or is_in_backward() or _is_traced():
             return run(*args, **kwargs)
         controller.before_backward()
+        modes.before_backward(args[0])
         with controller.eager.backward():
             result = run(*args, **kwargs)
         borrowed.after_backward()
@@ -171,8 +172,9 @@ class ModuleCalls:
         if controller.run.stage is Stage.OBSERVE and is_training:
             self._weights.forget()
         eager, where = controller.eager, controller.run.device.where
-        modes = tuple(module.training for module in used)
-        kind = key, modes, trained, torch.is_autocast_enabled(where.type)
+        eager.tape.recorder.make_lazy = functools.partial(self._tied_logits, controller)
+        training = tuple(module.training for module in used)
+        kind = key, training, trained, torch.is_autocast_enabled(where.type)
 
         def call() -> Any:
             plan = eager.plan
@@ -196,7 +198,7 @@ class ModuleCalls:
     def _wrapped(self, module: nn.Module, forward: Any) -> Any:
         witness.note_module(module)
         if isinstance(module, nn.Linear) and module in self._roles.heads:
-            forward = functools.partial(self._run_head, module, forward)
+            forward = functools.partial(self._run_head, forward)
         elif config.activation_memory_auto_compile:
             forward = self._compiler.wrap_forward(module, forward)
         controller = self._thread.controller
@@ -217,31 +219,21 @@ class ModuleCalls:
         finally:
             thread.is_inside, thread.is_left_alone = before
 
-    def _run_head(self, head: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _run_head(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         controller = self._thread.controller or self._present()
-        if (
-            controller is None
-            or not config.activation_memory_lazy_outputs
-            or not config.activation_peak_memory_split_rows
-            or not _has_no_hooks_but_ours(controller)
-            or _is_traced()
-            or not may_be_lazy(head, args)
-        ):
+        if controller is None or not _may_be_lazy(controller) or _is_traced():
             return forward(*args, **kwargs)
-        count = args[0].numel() // head.in_features * head.out_features
-        chunk_bytes = controller.eager.chunk_bytes(count, args[0].element_size())
-        if chunk_bytes is None:
-            return forward(*args, **kwargs)
+        mode = modes.HeadMode(controller.eager.chunk_bytes)
+        with self.pause() or contextlib.nullcontext():
+            return mode.run(forward, *args, **kwargs)
 
-        def run_loss(*args: Any) -> Any:
-            if config.activation_memory_auto_compile:
-                if (loss := self._compiler.run_loss(head, *args)) is not None:
-                    return loss
-            with self.pause() or contextlib.nullcontext():
-                return chunked_head_and_loss(chunk_bytes, *args)
-
-        weights = [x for x in (head.weight, head.bias) if x is not None]
-        return lazy_head(args[0], weights, run_loss)
+    def _tied_logits(self, controller: BudgetController, *call: Any) -> Any:
+        """A matmul by the transpose of an embedding's table is a head's too."""
+        weight = call[1][-1]
+        if getattr(weight, "shape", None) in self._roles.tables:
+            if _may_be_lazy(controller):
+                return modes.lazy_logits(controller.eager.chunk_bytes, *call)
+        return None
 
 
 @contextlib.contextmanager
@@ -285,6 +277,14 @@ def inlines_checkpoint(context_fn: object) -> bool:
 
 def _has_no_hooks_but_ours(controller: BudgetController) -> bool:
     return saved_tensors_hooks() is None or controller.eager.tape.has_hooks_on_top
+
+
+def _may_be_lazy(controller: BudgetController) -> bool:
+    return bool(
+        config.activation_memory_lazy_outputs
+        and config.activation_peak_memory_split_rows
+        and _has_no_hooks_but_ours(controller)
+    )
 
 
 def _nothing(*_: object) -> None:

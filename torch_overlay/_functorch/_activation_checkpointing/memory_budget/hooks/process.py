@@ -23,6 +23,7 @@ from ..blocks.backend import AutoBackend
 from ..device.lookup import device_of, likely_device
 from ..heads import borrowed, lazy_tensor
 from ..heads.rewrite import HeadRewriter, with_plain_inputs
+from ..rows import tensor as row_tensors
 from ..runtime import out_of_memory
 from ..runtime.controller import BudgetController
 from ..runtime.limit import Limit
@@ -233,6 +234,7 @@ def _yield_to_profiler() -> None:
 def _before_optimizer(*_: object) -> None:
     if controller is not None:
         controller.eager.tape.before_update()
+    row_tensors.before_update()
 
 
 @torch._disable_dynamo

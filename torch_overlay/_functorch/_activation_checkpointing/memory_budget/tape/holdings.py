@@ -279,6 +279,7 @@ def may_drop(x: Activation) -> bool:
     return (
         value.position != UNRECORDED
         and value.snapshot() is None
+        and value.mark() is None
         and x.last_use <= stretch.end
         and value.position >= stretch.start
         and bool(stretch.ops)

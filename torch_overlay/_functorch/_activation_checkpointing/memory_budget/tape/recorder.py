@@ -82,11 +82,15 @@ class Recorder(TransparentMode):
         self.has_sharded_weights = False
         # Is called when an op has run out of memory, and says whether it freed any.
         self.make_room: Callable[[], bool] = bool
+        # Given a matmul's call, it may return a result that takes no memory.
+        self.make_lazy: Callable[..., Any] = lambda *_: None
 
     def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         traits = traits_of(op)
         if traits.is_view:
             return op(*args, **kwargs)
+        if traits.is_heavy and (lazy := self.make_lazy(op, args, kwargs)) is not None:
+            return lazy
         if (
             traits.may_repeat
             and self._may_record()

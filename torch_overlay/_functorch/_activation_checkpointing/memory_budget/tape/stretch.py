@@ -223,7 +223,7 @@ class Stretch:
         """Make the dropped activations of those parts again, and return them."""
         dropped, earlier = self.dropped_in(first, last), self.sources_before(first)
         intact = {x.value: x.tensors[0] for x in self.activations if x.is_intact}
-        with _as_a_kernel_runs():
+        with as_a_kernel_runs():
             replay = _Replay(self, intact | self.remade, device_type)
             made = replay.make({*earlier, *(x.value for x in dropped)})
             self.remade = {value: lazy_clone(made[value]) for value in earlier}
@@ -305,7 +305,7 @@ def _laid_out(x: torch.Tensor, view: View) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def _as_a_kernel_runs() -> Iterator[None]:
+def as_a_kernel_runs() -> Iterator[None]:
     """The ops were recorded below autograd, autocast and the script's own modes."""
     native: Any = torch._C
     with (

@@ -59,8 +59,8 @@ class Tape:
         self.device, self.observer = device, observer or TapeObserver()
         self.holdings = Holdings(device)
         self._cutter = Cutter(self._close, self.holdings.release)
-        self._recorder = Recorder(device.where, self._cutter, self._may_record)
-        self._recorder.make_room = self._make_room
+        self.recorder = Recorder(device.where, self._cutter, self._may_record)
+        self.recorder.make_room = self._make_room
         self._hooks = self._pack, self._unpack
         # The thread that is in a forward pass, its stream, and whether the mode and the
         # hooks are in force there.
@@ -147,14 +147,14 @@ class Tape:
     @contextlib.contextmanager
     def sharded_unit(self) -> Iterator[None]:
         """A unit's weights are in memory only while its own part of a pass runs."""
-        outer = self._recorder.has_sharded_weights
+        outer = self.recorder.has_sharded_weights
         self._cut_at_unit()
-        self._recorder.has_sharded_weights = True
+        self.recorder.has_sharded_weights = True
         try:
             yield
         finally:
             self._cut_at_unit()
-            self._recorder.has_sharded_weights = outer
+            self.recorder.has_sharded_weights = outer
 
     def before_backward(self) -> None:
         """Drop what the script has let go of since, and release unneeded sources."""
@@ -186,10 +186,10 @@ class Tape:
 
     def _switch(self, is_on: bool) -> None:
         if is_on:
-            stacks.add_mode(self._recorder)
+            stacks.add_mode(self.recorder)
             stacks.add_hooks(self._hooks)
         else:
-            stacks.remove_mode(self._recorder)
+            stacks.remove_mode(self.recorder)
             stacks.remove_hooks(self._hooks)
         self._is_on = is_on
 

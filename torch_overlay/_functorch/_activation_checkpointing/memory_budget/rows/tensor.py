@@ -1,0 +1,228 @@
+"""The tensor that a head returns, and that ops on its rows return in their turn."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from typing import Any, TYPE_CHECKING
+
+import torch
+from torch.utils import _pytree as pytree
+
+from ..heads.lazy_tensor import announce_read, FACTORIES, LazyTensor, LazyValue
+from ..tape.stretch import as_a_kernel_runs
+from ..tape.values import is_dense
+from . import rules
+from .nodes import heads_of, Node
+from .rules import Lazy, Transposed
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+
+aten = torch.ops.aten
+# A longer expression would come near Python's limit on recursion.
+_MOST_DEPTH = 100
+
+_uncomputed: weakref.WeakKeyDictionary[_Rows, None] = weakref.WeakKeyDictionary()
+# By the sequence number of its autograd node: the argument of an op with a small
+# result. Its shape, and its rows in a chunk.
+reductions: dict[int, tuple[tuple[int, ...], int]] = {}
+
+
+class _Rows(LazyValue):
+    """Stands for a storage, which all views of the tensor share."""
+
+    def __init__(self, x: Lazy) -> None:
+        super().__init__()
+        self.node: Any = x.node
+        self._lead, _uncomputed[self] = x.lead, None
+
+    def make(self) -> None:
+        announce_read(self.node.nbytes)
+        self.compute()
+
+    @torch._disable_dynamo
+    def compute(self) -> None:
+        with _computing():
+            whole = _whole(Lazy(self.node, self._lead))
+            self.node = _uncomputed.pop(self)
+            self.set(whole)
+
+
+def before_update() -> None:
+    """Weights are about to change. Take the smaller of a copy of them, or the result."""
+    for rows in [*_uncomputed]:
+        held = [x for h in heads_of(rows.node) for x in (h.weight, h.bias) if x]
+        held = [x for x in held if x.needs_gradient]
+        if rows.node.nbytes <= sum([x.tensor.nbytes for x in held]):
+            rows.compute()
+        else:
+            for x in held:
+                x.separate()
+
+
+def wrap(x: Lazy) -> torch.Tensor:
+    """What is smaller than the hidden states that it would keep alive is computed."""
+    node = x.node
+    held = sum([head.hidden.tensor.nbytes for head in heads_of(node)])
+    if node.nbytes <= held or node.depth > _MOST_DEPTH:
+        with _computing():
+            return _whole(x)
+    shape, dtype = (*x.lead, node.sample.shape[1]), node.sample.dtype
+    like = torch.empty(shape, dtype=dtype, device="meta")
+    return RowTensor(like, node.sample.device, _Rows(x))
+
+
+def _whole(x: Lazy) -> Any:
+    return aten._unsafe_view(x.node.whole(), (*x.lead, x.node.sample.shape[1]))
+
+
+@contextlib.contextmanager
+def _computing() -> Iterator[None]:
+    with torch.inference_mode(False), as_a_kernel_runs():
+        yield
+
+
+class RowTensor(LazyTensor):
+    """A lazy tensor that stays so through the ops that treat each row alone."""
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if function in _LOSSES and len(args) > 1 and _has_classes_second(*args[:2]):
+                x, target, *rest = args
+                rows = x.mT.flatten(0, 1)
+                losses = function(rows, target.flatten(), *rest, **kwargs)
+                return losses.view(target.shape) if losses.dim() else losses
+            return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_view = op.is_view or op is aten._unsafe_view.default
+        # Under inference mode, ops such as reshape come here before they are decomposed.
+        if is_view and torch._C._dispatch_has_kernel_for_dispatch_key(
+            op.name(), "CompositeImplicitAutograd"
+        ):
+            return op.decompose(*args, **kwargs)
+        if not is_view and op.overloadpacket not in FACTORIES:
+            if (result := _by_rows(op, args, kwargs)) is not None:
+                return result
+            for x in pytree.tree_leaves((args, kwargs)):
+                if isinstance(x, LazyTensor):
+                    _ = x.value
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+    def _storage(self) -> _Rows:
+        return self._value.root()  # type: ignore[return-value]
+
+    def _operand(self) -> Lazy | Transposed | None:
+        """Describe it by its layout, if that is of whole rows of its storage."""
+        node, like = self._storage().node, self._like
+        width, lead = node.sample.shape[1], tuple(like.shape[:-1])
+        if like.dtype != node.sample.dtype or like.is_neg() or like.is_conj():
+            return None
+        if like.shape == (width, node.count) and like.stride() == (1, width):
+            return Transposed(node)
+        if not like.dim() or (like.shape[-1], like.stride(-1)) != (width, 1):
+            return None
+        if like.is_contiguous() and like.numel() == node.count * width:
+            return Lazy(node, lead)
+        steps = [step * (size > 1) for size, step in zip(lead, like.stride())]
+        if any(k % width for k in (*steps, like.storage_offset())):
+            return None
+        # An op's result would have its axes in the same order, and not as a node has.
+        if (moving := [k for k in steps if k]) != sorted(moving, reverse=True):
+            return None
+        numbers = rules.numbers_for((node.count,)).as_strided(
+            lead, [k // width for k in steps], like.storage_offset() // width
+        )
+        found = rules.rearranged(numbers, [node])
+        return found and Lazy(found, lead)
+
+
+_LOSSES = (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss)
+
+
+def _has_classes_second(x: Any, target: Any) -> bool:
+    """Such a loss would first copy the logits into another order."""
+    return bool(
+        isinstance(x, RowTensor)
+        and x.dim() == 3
+        and x.stride(1) == 1
+        and isinstance(target, torch.Tensor)
+        and target.shape == (x.shape[0], x.shape[2])
+    )
+
+
+def _by_rows(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return the op's result, or None if its arguments have to be computed."""
+    tensors = [x for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)]
+    lazy = [x for x in tensors if isinstance(x, RowTensor) and not x.is_computed]
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    if not lazy or torch.is_inference_mode_enabled():
+        return None
+    with as_a_kernel_runs(), _failing_quietly():
+        described = {id(x): _describe(x) for x in tensors}
+        if any(x is None for x in described.values()):
+            return None
+        operands = pytree.tree_map_only(torch.Tensor, lambda x: described[id(x)], args)
+        if op._schema.is_mutable:
+            return _in_place(op, args[0], operands, kwargs, trains)
+        result = rules.apply(op, operands, kwargs, trains)
+        if isinstance(result, Lazy):
+            return wrap(result)
+        if trains and result is not None and op is not aten.nll_loss_forward.default:
+            number = torch._C._autograd._get_sequence_nr() - 1
+            reductions[number] = lazy[0].shape, lazy[0]._storage().node.chunk
+        return result
+    return None
+
+
+@contextlib.contextmanager
+def _failing_quietly() -> Iterator[None]:
+    """If an op refuses its arguments, it is left to say so of the real ones."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, IndexError):
+        pass
+
+
+def _describe(x: torch.Tensor) -> Any:
+    if isinstance(x, RowTensor) and not x.is_computed:
+        return x._operand()
+    if isinstance(x, LazyTensor):
+        return x.value.detach().requires_grad_(x.requires_grad)
+    return x if is_dense(x) else None
+
+
+def _in_place(op: Any, x: Any, operands: Any, kwargs: Any, trains: bool) -> Any:
+    """An edit of all of a storage replaces its expression, which no other node sees."""
+    name, old = op.overloadpacket.__name__, operands[0]
+    if not (name.endswith("_") and isinstance(old, Lazy)):
+        return None
+    functional = getattr(getattr(aten, name[:-1], None), op._overloadname, None)
+    if functional is None or old.node is not x._storage().node:
+        return None
+    new = rules.apply(functional, operands, kwargs, trains)
+    if (
+        not isinstance(new, Lazy)
+        or new.lead != old.lead
+        or not _is_like(new.node, old.node)
+    ):
+        return None
+    x._storage().node = new.node
+    return x
+
+
+def _is_like(new: Node, old: Node) -> bool:
+    return new.sample.dtype == old.sample.dtype and new.depth <= _MOST_DEPTH
