@@ -104,7 +104,9 @@ def test_an_optimizer_with_parameters_on_two_cards():
             nn.functional.linear(y, second.weight).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
-        states = [optimizer.state[p]["momentum_buffer"] for p in (first.weight, second.weight)]
+        states = [
+            optimizer.state[p]["momentum_buffer"] for p in (first.weight, second.weight)
+        ]
         return [each.clone().cpu() for each in states], {x.device.type for x in states}
 
     layers, x = [nn.Linear(64, 64) for _ in range(2)], torch.randn(8, 64)

@@ -71,6 +71,7 @@ def focal(head, y):
 
 
 def edited(head, y):
+    y = y.clone()
     y /= 0.7
     y.masked_fill_(torch.arange(y.shape[-1]) == 1, -30)
     return cross_entropy(head, y)
@@ -94,9 +95,11 @@ LOSSES = {
     "capped": lambda head, y: cross_entropy(head, 3 * torch.tanh(y / 3)),
     "two_heads": lambda head, y: cross_entropy(head, y + head.logits(head.teacher)),
     "one_by_one": lambda head, y: sum(map(F.cross_entropy, y, head.labels)),
-    "one_half": lambda head, y: y.chunk(2)[1].logsumexp(-1).mean(),
+    "halves": lambda head, y: torch.sub(*(x.amax(-1) for x in y.chunk(2))).mean(),
     "metrics": lambda head, y: (y.topk(3).values.mean(-1) * y.argmax(-1)).mean(),
-    "margin": lambda head, y: (y.max(-1).values - y.mean(-1)).mean() + y.square().mean(),
+    "margin": lambda head, y: (
+        (y.max(-1).values - y.mean(-1)).mean() + y.square().mean()
+    ),
     "entropy": entropy,
     "distillation": distillation,
     "focal": focal,
@@ -183,9 +186,28 @@ USES = [
 ]
 # They return addresses or memory that nothing has written, or they change the process.
 UNCOMPARABLE = (
-    *("data_ptr", "empty", "storage", "resize", "set_", "share_memory", "print", "seed"),
-    *("manual", "compile", "init", "import", "prepare", "register", "Storage", "Tensor"),
+    *(
+        "data_ptr",
+        "empty",
+        "storage",
+        "resize",
+        "set_",
+        "share_memory",
+        "print",
+        "seed",
+    ),
+    *(
+        "manual",
+        "compile",
+        "init",
+        "import",
+        "prepare",
+        "register",
+        "Storage",
+        "Tensor",
+    ),
     *("_thread", "use_", "save", "load", "typename", "type_as_", "backward", "fork"),
+    "has_torch_function",
     *("quantize", "fbgemm", "sym_", "is_set_to", "wait", "dlpack", "hash", "cond"),
 )
 # What a function is given after the logits.
@@ -227,8 +249,8 @@ def outcome(use, is_lazy, moment):
     except Exception as error:
         return type(error)
     kinds = (torch.Tensor, int, float)
-    results = [x for x in results if isinstance(x, kinds)]
-    return [*results, y, *gradients], len(trained)
+    results = [x for x in (*results, y, *gradients) if isinstance(x, kinds)]
+    return pytree.tree_map_only(torch.Tensor, torch.detach, results), len(trained)
 
 
 @instantiate_parametrized_tests
@@ -276,7 +298,7 @@ class TestLazyRows(PeakTestCase):
 
     @parametrize("moment", ["training", "no_grad", "after_the_step"])
     def test_every_function_and_method(self, moment):
-        compared = 0
+        compared, differences = 0, {}
         for name, function in every_function():
             for arguments in ARGUMENTS:
 
@@ -285,7 +307,11 @@ class TestLazyRows(PeakTestCase):
 
                 if not isinstance(want := outcome(use, False, moment), type):
                     got, compared = outcome(use, True, moment), compared + 1
-                    self.assertEqual(got, want, msg=lambda text, n=name: f"{n}: {text}")
+                    try:
+                        self.assertEqual(got, want)
+                    except AssertionError as error:
+                        differences[name] = str(error)[:80]
+        self.assertFalse(differences)
         self.assertGreater(compared, 1000)
 
     def test_a_loss_with_no_labels_has_no_gradient(self):

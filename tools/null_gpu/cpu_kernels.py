@@ -57,7 +57,7 @@ def _attention_forward(seed_place: int, given: dict[str, Any]) -> list[Any]:
 def _attention_backward(given: dict[str, Any]) -> list[Any]:
     seed = int(given["philox_seed"].flatten()[0].item()) if given["dropout_p"] else 0
     query, key, value, scale, weights, mask = _attention(given, seed)
-    gradient = given.get("grad_out", given.get("grad_out_")).float()
+    gradient = given["grad_out" if "grad_out" in given else "grad_out_"].float()
     of_weights = gradient @ value.mT * mask
     # The real kernels read the output too, so a wrong one must show.
     rows = (gradient * given["out"]).sum(-1, keepdim=True)

@@ -84,7 +84,7 @@ def _in_fewer_blocks(executor: Any, args: Any, kwargs: dict[str, Any]) -> None:
 
 def _launch(executor: Any, run: Any, /, *args: Any, **kwargs: Any) -> None:
     def for_the_cpu(x: torch.Tensor) -> torch.Tensor:
-        # As the real launcher does. A storage that was copy-on-write gets its own bytes.
+        # As in the real launcher, a copy-on-write storage gets its own bytes.
         x.data_ptr()
         return streams.on_cpu(x)
 

@@ -56,8 +56,10 @@ def install() -> None:
 
 def _call(op: Any, kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     if op is torch.ops.aten.pow.Scalar:
-        # Its kernel would wrap the base as a number on the card, which Python cannot see.
-        return torch.pow(args[1].new_full((), args[0], dtype=torch.result_type(*args)), args[1])
+        # Its kernel would wrap the base as a number on the card, which Python refuses.
+        return torch.pow(
+            args[1].new_full((), args[0], dtype=torch.result_type(*args)), args[1]
+        )
     tracer = _native._dynamo.eval_frame.set_eval_frame(None)
     is_nested, _thread.is_in_op = getattr(_thread, "is_in_op", False), True
     try:

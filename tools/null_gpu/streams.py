@@ -49,7 +49,7 @@ def enqueue(card: int, task: Callable[[], object]) -> None:
     _raise_any_error()
     number = next(_numbers)
     _tasks[number] = task
-    driver.null_gpu_enqueue(*stream_of(card), _run, ctypes.c_long(number))
+    driver.null_gpu_enqueue(*stream_of(card), _callback, ctypes.c_long(number))
 
 
 def finish(card: int | None) -> None:
@@ -64,7 +64,6 @@ def _raise_any_error() -> None:
         raise RuntimeError("A kernel has failed on the null GPU.") from first
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_long, ctypes.c_int)
 def _run(number: int, is_in_graph: int) -> None:
     """The driver calls this from anywhere, even from the middle of the allocator."""
     collects, tracer = gc.isenabled(), _native._dynamo.eval_frame.set_eval_frame(None)
@@ -84,3 +83,6 @@ def _run(number: int, is_in_graph: int) -> None:
         _native._dynamo.eval_frame.set_eval_frame(tracer)
         if collects:
             gc.enable()
+
+
+_callback = ctypes.CFUNCTYPE(None, ctypes.c_long, ctypes.c_int)(_run)

@@ -58,10 +58,12 @@ void REPORT(void* block, int64_t change, size_t allocated, size_t reserved,
       "libtorch_cuda.so", "aoti_torch_get_current_cuda_stream");
   static auto& streams = *new std::map<void*, void*>;
   void* stream = nullptr;
-  if (change > 0) current_stream(where >> 8, &stream);
+  current_stream(where >> 8, &stream);
+  stream = key_of(stream, where >> 8);
   LOCKED;
-  if (change > 0) streams[block] = key_of(stream, where >> 8);
-  if (!shared_blocks.erase(block))
+  if (change > 0) streams[block] = stream;
+  // Code that frees another stream's block orders its reuse in ways that do not show.
+  if (!shared_blocks.erase(block) && streams[block] == stream)
     enqueue(streams[block], [=] { memset(block, 0xff, std::abs(change)); });
 }
 }

@@ -19,7 +19,7 @@ _PER_CYCLE = {
     (10, 0): (8192, 256),
     (12, 0): (512, 256),
 }
-# No property gives the link. These are PCIe 3, 4 and 5 with 16 lanes, in bytes a second.
+# No property gives the link. These are the speeds of PCIe 3, 4 and 5 with 16 lanes.
 _LINKS = {(0, 0): 1.2e10, (8, 0): 2.5e10, (9, 0): 5e10}
 
 

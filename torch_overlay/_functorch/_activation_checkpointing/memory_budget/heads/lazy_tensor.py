@@ -287,6 +287,7 @@ class LazyTensor(torch.Tensor):
         return _reading("untyped_storage")(self)
 
     numpy, tolist, data_ptr = map(_reading, ("numpy", "tolist", "data_ptr"))
+    const_data_ptr = _reading("const_data_ptr")
     __array__, __dlpack__ = map(_reading, ("__array__", "__dlpack__"))
     __repr__, __format__ = map(_reading, ("__repr__", "__format__"))  # type: ignore[assignment]
     __reduce_ex__ = _reading("__reduce_ex__")
@@ -309,7 +310,7 @@ def _guard_assignments() -> torch.library.Library:
             if isinstance(source, LazyTensor):
                 value = source.value
                 with no_dispatch():
-                    source.set_(value)
+                    aten.set_.source_Tensor(source, value)
             else:
                 value = source
             agrees = op.decompose(target, source)

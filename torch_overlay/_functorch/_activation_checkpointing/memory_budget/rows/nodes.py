@@ -190,10 +190,10 @@ class Pass:
 
     def get(self, node: Node, start: int, stop: int) -> Any:
         key = node, start, stop
-        rows, uses = self._made.pop(key, None) or (
-            node.compute(self, start, stop),
-            self._uses[node],
-        )
+        if key in self._made:
+            rows, uses = self._made.pop(key)
+        else:
+            rows, uses = node.compute(self, start, stop), self._uses[node]
         if uses > 1:
             self._made[key] = rows, uses - 1
         return rows

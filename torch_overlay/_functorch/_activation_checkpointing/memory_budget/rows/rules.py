@@ -50,7 +50,7 @@ _SMALL_RESULTS = {
 
 
 def apply(op: Any, args: Any, kwargs: dict[str, Any], trains: bool) -> Any:
-    """Return a Lazy, or the op's real results. trains is whether autograd records it."""
+    """Return a Lazy, or real results. trains is whether autograd records the op."""
     if op is aten.mm.default:
         return _matmul(*args)
     if any(isinstance(x, Transposed) for x in args) or not all(map(_is_flat, args[1:])):
@@ -76,7 +76,7 @@ def apply(op: Any, args: Any, kwargs: dict[str, Any], trains: bool) -> Any:
 
 
 def rearranged(numbers: torch.Tensor, sources: list[Node]) -> Node | None:
-    """numbers has the rows to take, counted through all sources. -1 stands for zeros."""
+    """numbers has the rows to take, counted through all sources, or -1 for zeros."""
     numbers, count = numbers.flatten(), numbers.numel()
     ends = torch.tensor([x.count for x in sources], device="cpu").cumsum(0)
     owners = torch.bucketize(numbers, ends, right=True).where(numbers >= 0, -1)
@@ -241,7 +241,7 @@ def _joined(op: Any, parts: list[Any], axis: int = 0) -> Lazy | None:
         first += x.node.count
     joined = op(numbers, axis)
     found = None if axis % rank == rank - 1 else rearranged(joined, sources)
-    return found and Lazy(found, joined.shape[:-1])
+    return None if found is None else Lazy(found, joined.shape[:-1])
 
 
 def _kind_of(node: Node) -> object:
@@ -254,7 +254,7 @@ def _padded(op: Any, x: Lazy, sizes: list[int], axis: int, *rest: Any) -> Lazy |
         return None
     numbers = op(numbers_for(x.lead, 1)[..., None], [*sizes[:-1], 1], axis, *rest) - 1
     found = rearranged(numbers, [x.node])
-    return found and Lazy(found, tuple(sizes[:-1]))
+    return None if found is None else Lazy(found, tuple(sizes[:-1]))
 
 
 def _matmul(a: Any, b: Any) -> Any:
@@ -275,10 +275,11 @@ def _product(node: Node, name: str, factor: Any) -> Any:
         return None
     if key not in node.products:
         if (head := head_for(heads_of(node), node, key)) is None:
-            factors = [
-                factor if name == each else None for each in ("hidden", "weight")
-            ]
-            return Products(node, *factors, name == "bias").add_all(node).results()[key]
+            weight, hidden = (
+                factor if name == x else None for x in ("hidden", "weight")
+            )
+            products = Products(node, weight, hidden, name == "bias")
+            return products.add_all(node).results()[key]
         node.products |= (
             cross_entropy.guessed_products(node, head)
             or Products.for_head(node, head).add_all(node).results()

@@ -52,7 +52,7 @@ class _Rows(LazyValue):
 
 
 def before_update() -> None:
-    """Weights are about to change. Take the smaller of a copy of them, or the result."""
+    """Weights are about to change. Copy them, unless the result is smaller."""
     for rows in [*_uncomputed]:
         held = [x for h in heads_of(rows.node) for x in (h.weight, h.bias) if x]
         held = [x for x in held if x.needs_gradient]
@@ -63,7 +63,7 @@ def before_update() -> None:
                 x.separate()
 
 
-def wrap(x: Lazy) -> torch.Tensor:
+def wrap(x: Lazy) -> Any:
     """What is smaller than the hidden states that it would keep alive is computed."""
     node = x.node
     held = sum([head.hidden.tensor.nbytes for head in heads_of(node)])
@@ -99,6 +99,8 @@ class RowTensor(LazyTensor):
                 rows = x.mT.flatten(0, 1)
                 losses = function(rows, target.flatten(), *rest, **kwargs)
                 return losses.view(target.shape) if losses.dim() else losses
+            if function in _READERS:
+                return getattr(args[0], function.__name__)(*args[1:], **kwargs)
             return function(*args, **kwargs)
 
     @classmethod
@@ -107,7 +109,7 @@ class RowTensor(LazyTensor):
     ) -> Any:
         kwargs = kwargs or {}
         is_view = op.is_view or op is aten._unsafe_view.default
-        # Under inference mode, ops such as reshape come here before they are decomposed.
+        # In inference mode, ops such as reshape arrive before they are decomposed.
         if is_view and torch._C._dispatch_has_kernel_for_dispatch_key(
             op.name(), "CompositeImplicitAutograd"
         ):
@@ -145,9 +147,15 @@ class RowTensor(LazyTensor):
             lead, [k // width for k in steps], like.storage_offset() // width
         )
         found = rules.rearranged(numbers, [node])
-        return found and Lazy(found, lead)
+        return None if found is None else Lazy(found, lead)
 
 
+# These reach a tensor's memory with no op, and may be called through the class.
+_READERS = [
+    getattr(torch.Tensor, name)
+    for name in ("numpy", "tolist", "data_ptr", "const_data_ptr")
+    if hasattr(torch.Tensor, name)
+]
 _LOSSES = (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss)
 
 

@@ -267,8 +267,8 @@ class Holdings:
                     extents[k] = second._replace(boundary=None)
         places = choose_joins(extents, excess, over * is_forward)
         for place in places:
-            least = extents[place - 1].least_with(extents[place])
-            stretches[place - 1].join(stretches[place], least)
+            size = extents[place - 1].least_with(extents[place])
+            stretches[place - 1].join(stretches[place], size)
             stretches[place - 1].count()
         return bool(places)
 

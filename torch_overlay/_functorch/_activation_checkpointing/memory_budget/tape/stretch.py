@@ -49,8 +49,8 @@ class Stretch:
         self.eager_bytes = 0
         # The time to make each of its values from its sources and its activations.
         self.seconds: dict[Value, float] = {}
-        # It can be replayed a part at a time. These are the positions between its parts,
-        # and the values that pass from one to another, each with where it is first read.
+        # It can be replayed a part at a time. These are the positions between parts,
+        # and the values that pass from one to another, each with its first read.
         self.joints: list[int] = []
         self.joined: dict[Value, int] = {}
         # Those of the values that a replay of one part has made for the parts before.
