@@ -21,6 +21,7 @@ usage: python3 tools/run.py TASK [ARGUMENTS]
   bench-cuda      the same for real architectures on a CUDA card
   bench-peers     compare with checkpoints, Liger, offloading and tiling there
   bench-start     measure how much longer a budget takes to start there
+  bench-host      measure the time that the host takes for a step there
   bench-finetune  compare the loss curves of distilgpt2 with and without a budget
 """
 
@@ -49,11 +50,18 @@ MODULES = {
     "bench-cuda": "benchmarks.cuda",
     "bench-peers": "benchmarks.peers",
     "bench-start": "benchmarks.start",
+    "bench-host": "benchmarks.host_time",
     "bench-finetune": "benchmarks.finetune",
 }
 # The status with which pytest says that it has selected none.
 NO_TESTS = 5
-CUDA_MODULES = ("demo_cuda", "benchmarks.cuda", "benchmarks.peers", "benchmarks.start")
+CUDA_MODULES = (
+    "demo_cuda",
+    "benchmarks.cuda",
+    "benchmarks.peers",
+    "benchmarks.start",
+    "benchmarks.host_time",
+)
 
 
 class Environment:

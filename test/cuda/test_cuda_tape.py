@@ -60,6 +60,29 @@ def test_the_budget_moves_to_the_device_that_is_trained_on():
     assert torch.cuda.max_memory_allocated() <= 1300 * MB
 
 
+@pytest.mark.parametrize("accumulates_in_float16", [False, True])
+def test_a_head_is_chunked_in_float16(accumulates_in_float16):
+    head = torch.nn.Linear(256, 32768, device="cuda")
+    x, labels = torch.zeros(8192, 256, device="cuda"), torch.zeros(8192, device="cuda")
+    torch.compiler.set_memory_budget(500 * MB)
+    torch.backends.cuda.matmul.allow_fp16_accumulation = accumulates_in_float16
+    try:
+        with torch.autocast("cuda", torch.float16):
+            loss = torch.nn.functional.cross_entropy(head(x), labels.long())
+        loss.backward()
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+    assert torch.cuda.max_memory_reserved() <= 500 * MB
+
+
+def test_logits_are_not_lazy_in_a_cuda_graph():
+    head, x = torch.nn.Linear(64, 32768).cuda(), torch.zeros(1024, 64, device="cuda")
+    torch.compiler.set_memory_budget(500 * MB)
+    assert type(head(x)) is not torch.Tensor
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        assert type(head(x)) is torch.Tensor
+
+
 def test_caught_errors_between_batches_cost_no_room():
     run = Training(*blocks(8), 1300 * MB).steps()
     before = dropped()

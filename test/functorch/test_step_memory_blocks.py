@@ -7,7 +7,7 @@ import pickle
 from unittest import mock
 
 from memory_budget_utils import lenient, slow
-from peak_memory_utils import Block, Blocks
+from peak_memory_utils import Block, Blocks, LanguageModel
 from training_utils import BUDGET, ROWS, Training, TrainingTestCase, update
 
 import torch
@@ -261,6 +261,20 @@ class TestUncompiledHead(TrainingTestCase):
         counters.clear()
         self.assertFits(head_script(LOSSES[name]), 12_000_000, steps=3)
         self.assertEqual(counters["stats"]["unique_graphs"], 0)
+
+    def test_a_matmul_by_an_embeddings_table_is_a_head(self):
+        def build(has_budget):
+            model = LanguageModel(words=WORDS)
+            optimizer = torch.optim.SGD(model.parameters(), 0.001)
+
+            def step():
+                loss = model(torch.randint(WORDS, (2048,)))
+                loss.backward()
+                return update(model, optimizer, loss)
+
+            return step
+
+        self.assertFits(build, 12_000_000, steps=3)
 
     def test_narrow_logits_count_as_the_loss_widens_them(self):
         # The logits take 1 MB, and an eager loss 6 MB.

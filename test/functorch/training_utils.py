@@ -103,14 +103,7 @@ class TrainingTestCase(PeakTestCase):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 step = build(size is not None)
-                # Arrays are not counted as tensors.
-                results.append(
-                    [
-                        x.detach().double().numpy().copy()
-                        for _ in range(steps)
-                        for x in step()
-                    ]
-                )
+                results.append([as_array(x) for _ in range(steps) for x in step()])
             if size:
                 self.report = torch.compiler.memory_report()
             del step
@@ -123,9 +116,16 @@ class TrainingTestCase(PeakTestCase):
         self.assertTrue(0 < peak <= budget, peak)
 
 
+def as_array(x):
+    """An array is not counted as a tensor."""
+    return x.detach().numpy().copy() if isinstance(x, torch.Tensor) else x
+
+
 def update(model, optimizer, *results):
-    """End a step. Return its results, and a number for each gradient."""
-    norms = [p.grad.norm() for p in model.parameters() if p.grad is not None]
+    """End a step. Return its results and its gradients, as arrays."""
+    found = [*results, *(p.grad for p in model.parameters() if p.grad is not None)]
+    arrays = [*map(as_array, found)]
+    del found
     optimizer.step()
     optimizer.zero_grad()
-    return [*results, *norms]
+    return arrays

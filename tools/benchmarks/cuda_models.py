@@ -28,7 +28,9 @@ class Job:
     layers: int = 0
     lora: bool = False
     autocast: str = ""
-    # "none", "model", "blocks", or "blocks+head", where head and loss are a graph too.
+    # Whether a budget is asked to compile the blocks.
+    auto_compile: bool = False
+    # What the script compiles: "none", "model" or "blocks".
     compile: str = "model"
     # "ddp" or "fsdp".
     wrap: str = ""
@@ -175,9 +177,6 @@ def _hugging_face(job: Job) -> Model:
         # In 2.14.1 a tile's checkpoint fails inside another that is not reentrant.
         options = {"use_reentrant": job.tiles}
         module.activation_checkpointing_enable(options, offload=job.offload)
-    if job.compile == "blocks+head":
-        module.model.forward = torch.compiler.disable(module.model.forward)
-        module.forward = torch.compile(module.forward)
     if job.lora:
         from peft import get_peft_model, LoraConfig
 

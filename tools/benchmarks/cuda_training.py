@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import gc
 import json
+import math
 import os
 import subprocess
 import sys
@@ -43,7 +44,7 @@ class Outcome:
     warnings: list[str] = dataclasses.field(default_factory=list)
     # Until the last step has ended, with that of the compilers' processes.
     cpu_seconds: float = 0
-    # The CPU time from the start of the first step to the end of the last to compile.
+    # The CPU time from the start of the first step until the plans and the code stay.
     start_seconds: float = 0
     cache_misses: int = 0
     longest: int = 0
@@ -51,6 +52,8 @@ class Outcome:
     matmul_flops: float = 0
     # Of the last step. It means nothing on the null GPU.
     seconds: float = 0
+    # The least CPU time that the process took for a step.
+    host_seconds: float = math.inf
     # From the report.
     report: str = ""
     predicted_peak: int = 0
@@ -79,6 +82,7 @@ def where() -> str:
 def launch(job: Job, has_budget: bool, cache: str | None = None) -> Outcome:
     """cache is a folder for the compile caches, if not the usual one."""
     variables = os.environ | {"TORCH_MEMORY_BUDGET": f"{job.limit}GB" * has_budget}
+    variables["TORCH_MEMORY_AUTO_COMPILE"] = str(job.auto_compile)
     if null_gpu.is_active():
         # Its pinned memory costs the host nothing.
         variables.setdefault("TORCH_MEMORY_HOST_BUDGET", "1000GB")
@@ -121,7 +125,7 @@ def train(job: Job, outcome: Outcome) -> None:
     with torch.device("cuda"):
         module, blocks, loss_of = build(job)
     module.train()
-    for block in blocks if job.compile.startswith("blocks") else ():
+    for block in blocks if job.compile == "blocks" else ():
         block.compile()
     if job.wrap:
         module = _wrap(module, blocks, job.wrap)
@@ -154,17 +158,22 @@ def train(job: Job, outcome: Outcome) -> None:
         outcome.longest = largest(fits, job.length)
         return
     begun, compiles = _cpu_seconds(), -1
+    is_planning = bool(os.environ.get("TORCH_MEMORY_BUDGET"))
     for number in range(job.steps):
         torch.cuda.reset_peak_memory_stats()
         before, start = _matmul_flops(), time.perf_counter()
+        host = time.process_time()
         share = _SHARES[number % len(_SHARES)] if job.varies else 1
         outcome.losses.append(step(int(share * job.length)))
         outcome.seconds = time.perf_counter() - start
+        outcome.host_seconds = min(outcome.host_seconds, time.process_time() - host)
         outcome.last_peak = torch.cuda.max_memory_allocated()
         outcome.reserved = max(outcome.reserved, torch.cuda.max_memory_reserved())
         outcome.matmul_flops = _matmul_flops() - before
-        if compiles != (compiles := counters["aot_autograd"]["total"]):
+        has_compiled = compiles != (compiles := counters["aot_autograd"]["total"])
+        if has_compiled or is_planning:
             outcome.start_seconds = _cpu_seconds() - begun
+        is_planning = is_planning and not torch.compiler.memory_report().is_final
     outcome.cpu_seconds = _cpu_seconds()
     outcome.cache_misses = counters["aot_autograd"]["autograd_cache_miss"]
 

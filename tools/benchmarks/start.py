@@ -1,4 +1,4 @@
-"""Measures the CPU time until a budget's plans are final, against no budget.
+"""Measures the CPU time until the plans of compiled code are final, against no budget.
 
 Each run starts with empty compile caches. Exits with 1 if a target is missed.
 """
@@ -15,12 +15,9 @@ from .cuda_training import launch, where
 
 
 _ROOMY = 1000
-# With no budget, no more tokens than this fit the card.
-_LONGEST = 8192
 # Each with the highest ratio that it may take.
 RUNS = {
-    "llama8b": (JOBS["llama8b"], 1.5),
-    "llama8b-long": (JOBS["llama8b-long"], 1.5),
+    "llama8b": (dataclasses.replace(JOBS["llama8b"], auto_compile=True), 1.5),
     "vit": (JOBS["vit"], 1.5),
     "qwen": (JOBS["qwen"], 2),
     "vit-roomy": (dataclasses.replace(JOBS["vit"], batch=32, limit=40), 1.15),
@@ -42,9 +39,8 @@ def main() -> int:
         job, target = RUNS[name]
         with tempfile.TemporaryDirectory() as cache:
             # With no budget, the script compiles what the budget would.
-            how = "blocks+head" if job.compile == "none" else job.compile
+            how = "blocks" if job.compile == "none" else job.compile
             by_hand = dataclasses.replace(job, limit=_ROOMY, compile=how)
-            by_hand.length = min(job.length, _LONGEST)
             stock = launch(by_hand, False, cache)
         with tempfile.TemporaryDirectory() as cache:
             cold, warm = (launch(job, True, cache) for _ in range(2))

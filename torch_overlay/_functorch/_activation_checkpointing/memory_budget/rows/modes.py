@@ -40,6 +40,8 @@ def lazy_logits(chunking: Chunking, op: Any, args: Any, kwargs: Any) -> Any:
         and hidden.shape[1] == len(weight)
         and all(x.shape == weight.shape[1:] for x in biases)
         and not torch.is_inference_mode_enabled()
+        # A CUDA graph would replay its ops, but no copy on write.
+        and not (hidden.is_cuda and torch.cuda.is_current_stream_capturing())
     )
     count = len(hidden) * weight.shape[1] if is_usual else 0
     if not count or (size := chunking(count, hidden.element_size())) is None:
