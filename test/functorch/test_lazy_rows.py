@@ -3,6 +3,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 import pickle
 import warnings
@@ -43,7 +44,8 @@ class Head:
         linear = linear or self.linear
         if not self.is_lazy:
             return linear(self.x)
-        return modes.HeadMode(lambda *_: 16 * linear.out_features).run(linear, self.x)
+        lazy = functools.partial(modes.lazy_logits, lambda *_: 32 * linear.out_features)
+        return modes.HeadMode(lazy).run(linear, self.x)
 
     def gradients(self, loss):
         if self.is_lazy:

@@ -262,14 +262,18 @@ class TestUncompiledHead(TrainingTestCase):
         self.assertFits(head_script(LOSSES[name]), 12_000_000, steps=3)
         self.assertEqual(counters["stats"]["unique_graphs"], 0)
 
-    def test_a_matmul_by_an_embeddings_table_is_a_head(self):
+    @parametrize("is_in_the_model", [True, False])
+    def test_a_matmul_by_an_embeddings_table_is_a_head(self, is_in_the_model):
         def build(has_budget):
             model = LanguageModel(words=WORDS)
+            nn.init.normal_(model.embed.weight, std=0.1)
             optimizer = torch.optim.SGD(model.parameters(), 0.001)
 
             def step():
-                loss = model(torch.randint(WORDS, (2048,)))
+                tokens = torch.randint(WORDS, (2048,))
+                loss = (model if is_in_the_model else model.forward)(tokens)
                 loss.backward()
+                self.assertEqual(torch._C._len_torch_dispatch_stack(), 0)
                 return update(model, optimizer, loss)
 
             return step

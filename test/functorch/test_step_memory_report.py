@@ -75,7 +75,8 @@ class TestReport(TrainingTestCase):
         report = torch.compiler.memory_report()
         size = sum(parameter.nbytes for parameter in run.net.parameters())
         self.assertEqual((report.parameters, report.gradients), (2 * size, size))
-        self.assertEqual(sum(n for _, n in report.parts()), report.predicted_peak)
+        parts = sum(n for _, n in report.parts())
+        self.assertEqual(parts, run.peak(), atol=0, rtol=0.03)
 
     def test_names_the_line_of_a_large_eager_allocation(self):
         class Net(Blocks):

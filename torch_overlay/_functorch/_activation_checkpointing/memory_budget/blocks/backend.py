@@ -24,10 +24,9 @@ if TYPE_CHECKING:
 _numbers = itertools.count()
 
 
-def traceable(function: Any, name: str | None = None) -> Any:
+def _traceable(function: Any, name: str) -> Any:
     """Return a copy of function that Dynamo does not skip as one of PyTorch's own."""
-    code = function.__code__.replace(co_filename="<memory budget>")
-    code = code.replace(co_name=name or code.co_name)
+    code = function.__code__.replace(co_filename="<memory budget>", co_name=name)
     return types.FunctionType(code, function.__globals__, None, function.__defaults__)
 
 
@@ -91,7 +90,7 @@ class CompiledFunction:
         self, function: Callable[..., Any], backend: AutoBackend, most: int
     ) -> None:
         # Dynamo keeps its graphs, and what it knows of varying sizes, by code and name.
-        twin = traceable(function, f"{function.__name__}_{next(_numbers)}")
+        twin = _traceable(function, f"{function.__name__}_{next(_numbers)}")
         self._compiled = torch.compile(twin, backend=backend, fullgraph=True)
         self._settings = {
             "recompile_limit": most,

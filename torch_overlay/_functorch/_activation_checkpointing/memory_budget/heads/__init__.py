@@ -1,4 +1,4 @@
-"""Keeps a model's logits out of memory, by work on the ops that the script calls.
+"""Keeps a model's logits out of memory, in the graphs that a script compiles.
 
 chunking/ can run a head and its loss a chunk of rows at a time, but only if nothing
 needs the logits whole. The files here remove the usual reasons why something does.

@@ -165,7 +165,6 @@ def lazily(
     args: Sequence[Any],
     borrowed: dict[int, BorrowedTensor],
     like: torch.Tensor,
-    kind: type[LazyTensor] | None = None,
 ) -> LazyTensor:
     """Return function(*args), to be computed when it is read. like is its meta tensor.
 
@@ -175,7 +174,7 @@ def lazily(
     where = next(x.device for x in args if isinstance(x, torch.Tensor) and x.dim())
     plain = [x.detach() if isinstance(x, torch.Tensor) else x for x in args]
     computation = _Computation(function, [borrowed.get(*x) for x in enumerate(plain)])
-    wrap = functools.partial(kind or LazyTensor, like.detach(), where)
+    wrap = functools.partial(LazyTensor, like.detach(), where)
     with torch.set_grad_enabled(like.requires_grad):
         result: LazyTensor = LazyOutput.apply(computation, like.nbytes, wrap, *args)
     if result.requires_grad:

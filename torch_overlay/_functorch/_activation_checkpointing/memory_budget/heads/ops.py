@@ -1,4 +1,4 @@
-"""Sorts the ops that scripts apply to logits: as calls, or as nodes of Dynamo's graphs.
+"""Sorts the ops that scripts apply to logits, as nodes of Dynamo's graphs.
 
 The last axis of the logits is the wide one, and the others number their rows.
 """

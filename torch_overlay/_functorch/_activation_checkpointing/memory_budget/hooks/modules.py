@@ -25,6 +25,7 @@ from ..runtime.state import Stage
 from ..strict import may_fail
 from ..tape import witness
 from ..tape.values import guarding_marks
+from .heads import Heads
 
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ class ModuleCalls:
         backend = config.activation_memory_auto_compile_backend
         self._compiler = AutoCompiler(setting, backend, tracker, self._roles)
         self._thread, self._weights = _Thread(), Weights()
+        self.heads = Heads(self._roles)
         # The names of the checkpoints that ran as such the last time, by their keys.
         self._kept: dict[object, str] = {}
 
@@ -123,10 +125,12 @@ class ModuleCalls:
         if is_outermost:
             # The budget still has to know of the batch, and of its size.
             outermost(_nothing, *args)
+            self.heads.stop_watching()
         self._kept[found.key] = found.name
         return functools.partial(self._run_checkpointed, function), True
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        self.heads.stop_watching()
         run = torch.autograd.Variable._execution_engine.run_backward
         if (controller := self._present()) is None or is_in_backward() or _is_traced():
             return run(*args, **kwargs)
@@ -154,6 +158,7 @@ class ModuleCalls:
         **kwargs: Any,
     ) -> Any:
         """Run a call that no other is around. used has the modules that it may call."""
+        self.heads.stop_watching()
         thread, tensors = self._thread, tensors_in([args, kwargs])
         weights = [x for module in used for x in self._weights.of(module)]
         is_training, trained = False, 0
@@ -172,7 +177,7 @@ class ModuleCalls:
         if controller.run.stage is Stage.OBSERVE and is_training:
             self._weights.forget()
         eager, where = controller.eager, controller.run.device.where
-        eager.tape.recorder.make_lazy = functools.partial(self._tied_logits, controller)
+        eager.tape.recorder.make_lazy = functools.partial(self.heads.logits, eager)
         training = tuple(module.training for module in used)
         kind = key, training, trained, torch.is_autocast_enabled(where.type)
 
@@ -191,14 +196,20 @@ class ModuleCalls:
         thread.controller, thread.is_inside = controller, bool(tensors)
         try:
             run = eager.run_training if is_training else eager.run_inference
-            return run(kind, tensors, call)
+            result = run(kind, tensors, call)
         finally:
             (thread.controller, thread.is_inside), thread.is_left_alone = before, False
+        if is_training and thread.controller is None:
+            self.heads.watch_the_script(eager)
+        return result
 
     def _wrapped(self, module: nn.Module, forward: Any) -> Any:
         witness.note_module(module)
         if isinstance(module, nn.Linear) and module in self._roles.heads:
-            forward = functools.partial(self._run_head, forward)
+            if (
+                found := self._thread.controller or self._present()
+            ) and not _is_traced():
+                forward = functools.partial(self.heads.run, found.eager, forward)
         elif config.activation_memory_auto_compile:
             forward = self._compiler.wrap_forward(module, forward)
         controller = self._thread.controller
@@ -219,22 +230,6 @@ class ModuleCalls:
         finally:
             thread.is_inside, thread.is_left_alone = before
 
-    def _run_head(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        controller = self._thread.controller or self._present()
-        if controller is None or not _may_be_lazy(controller) or _is_traced():
-            return forward(*args, **kwargs)
-        mode = modes.HeadMode(controller.eager.chunk_bytes)
-        with self.pause() or contextlib.nullcontext():
-            return mode.run(forward, *args, **kwargs)
-
-    def _tied_logits(self, controller: BudgetController, *call: Any) -> Any:
-        """A matmul by the transpose of an embedding's table is a head's too."""
-        weight = call[1][-1]
-        if getattr(weight, "shape", None) in self._roles.tables:
-            if _may_be_lazy(controller):
-                return modes.lazy_logits(controller.eager.chunk_bytes, *call)
-        return None
-
 
 @contextlib.contextmanager
 def decided_by(calls: ModuleCalls) -> Iterator[None]:
@@ -254,12 +249,15 @@ def decided_by(calls: ModuleCalls) -> Iterator[None]:
         with guarding_marks():
             yield
     finally:
+        calls.heads.stop_watching()
         _calls = modules._wrap_forward = checkpoint._wrap_function = None
         graph._run_backward = graph._pause_recording = None
 
 
 def pause_for_compiled_code() -> Callable[[], object]:
     """Compiled code is planned as graphs. Return what to call when it has run."""
+    if _calls is not None:
+        _calls.heads.stop_watching()
     paused = _calls and _calls.pause()
     if not paused or _compiles_nothing():
         return _nothing
@@ -277,14 +275,6 @@ def inlines_checkpoint(context_fn: object) -> bool:
 
 def _has_no_hooks_but_ours(controller: BudgetController) -> bool:
     return saved_tensors_hooks() is None or controller.eager.tape.has_hooks_on_top
-
-
-def _may_be_lazy(controller: BudgetController) -> bool:
-    return bool(
-        config.activation_memory_lazy_outputs
-        and config.activation_peak_memory_split_rows
-        and _has_no_hooks_but_ours(controller)
-    )
 
 
 def _nothing(*_: object) -> None:

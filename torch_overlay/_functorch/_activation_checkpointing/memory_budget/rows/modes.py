@@ -9,7 +9,7 @@ from typing import Any, TYPE_CHECKING
 import torch
 
 from ..tape import stacks
-from ..tape.recorder import TransparentMode
+from ..tape.recorder import run_as_eager, TransparentMode
 from ..tape.stretch import as_a_kernel_runs
 from ..tape.values import is_dense
 from . import rules, tensor
@@ -25,11 +25,12 @@ if TYPE_CHECKING:
 
 
 aten = torch.ops.aten
+_MATMULS = aten.mm.default, aten.addmm.default
 
 
 def lazy_logits(chunking: Chunking, op: Any, args: Any, kwargs: Any) -> Any:
     """Return the result of a head's matmul, or None if that is to run as it is."""
-    if op not in (aten.mm.default, aten.addmm.default) or kwargs:
+    if op not in _MATMULS or kwargs:
         return None
     *biases, hidden, weight = args
     is_usual = (
@@ -52,11 +53,11 @@ def lazy_logits(chunking: Chunking, op: Any, args: Any, kwargs: Any) -> Any:
 
 
 class HeadMode(TransparentMode):
-    """For the call of a module whose matmul is a head's."""
+    """logits is given each matmul's call, and may return a lazy result for it."""
 
-    def __init__(self, chunking: Chunking) -> None:
+    def __init__(self, logits: Callable[..., Any]) -> None:
         super().__init__()
-        self._chunking = chunking
+        self._logits = logits
 
     def run(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         stacks.add_mode(self)
@@ -66,8 +67,8 @@ class HeadMode(TransparentMode):
             stacks.remove_mode(self)
 
     def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = lazy_logits(self._chunking, op, args, kwargs)
-        return op(*args, **kwargs) if result is None else result
+        result = self._logits(op, args, kwargs) if op in _MATMULS else None
+        return run_as_eager(op, args, kwargs) if result is None else result
 
 
 def before_backward(roots: Any) -> None:

@@ -83,10 +83,6 @@ class Tape:
         return self._is_on and self._thread == threading.get_ident()
 
     @property
-    def is_in_forward(self) -> bool:
-        return self._thread is not None
-
-    @property
     def open_bytes(self) -> int:
         """What the stretch that is being recorded holds."""
         return sum([x.value.size for x in self._cutter.open.activations if x.tensors])
