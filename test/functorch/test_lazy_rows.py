@@ -8,6 +8,7 @@ import io
 import pickle
 import warnings
 
+from memory_budget_utils import slow
 from peak_memory_utils import peak_of, PeakTestCase
 
 import torch
@@ -298,7 +299,7 @@ class TestLazyRows(PeakTestCase):
             if moment == "training" or not isinstance(want, type):
                 self.assertEqual(got, want, msg=lambda text, k=k: f"use {k}: {text}")
 
-    @parametrize("moment", ["training", "no_grad", "after_the_step"])
+    @parametrize("moment", [*map(slow, ("training", "no_grad", "after_the_step"))])
     def test_every_function_and_method(self, moment):
         compared, differences = 0, {}
         for name, function in every_function():

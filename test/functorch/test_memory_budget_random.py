@@ -143,7 +143,7 @@ class TestRandomOps(BudgetTestCase):
                 op = operator.attrgetter(f"{namespace}.{packet}")(torch.ops)
                 op = getattr(op, overload or "default")
                 if any("Generator" in str(x.type) for x in op._schema.arguments):
-                    self.assertTrue(known_ops._is_seeded(op), name)
+                    self.assertTrue(known_ops.is_seeded(op), name)
 
     def test_inductor_is_known_through_a_custom_partitioner(self):
         class Custom(CustomPartitionerFn):
