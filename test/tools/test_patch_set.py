@@ -137,9 +137,9 @@ def test_what_a_released_version_applied(tmp_path, git, commit, then):
 
 def test_imports_run_one_way():
     """A part may import only those listed before it. Few may read config."""
-    order = """solver knapsack switches strict context graph rules stock settings device
-    costs plan backends chunking heads offload tape rows report partition runtime blocks
-    hooks
+    order = """solver knapsack switches strict context storages graph rules stock
+    settings device costs plan backends chunking heads offload tape rows report
+    partition runtime blocks hooks
     """.split()  # noqa: SIM905
     top = PATCH_SET.root / "torch_overlay/_functorch"
     for file in top.glob("*/*/**/*.py"):

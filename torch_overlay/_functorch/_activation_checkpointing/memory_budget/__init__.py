@@ -5,6 +5,7 @@ Each part imports only the parts above it.
 switches.py  reads the variables that turn something on or off
 strict.py    whether a failure of planning raises; every part asks it
 context.py   what the calling thread is in the middle of
+storages.py  a tensor as a storage and a layout
 graph/       the joint graph, its sizes, and ways to describe its ops
 rules/       what the backward pass must not recompute or read again
 stock/       checks on PyTorch's own setting, activation_memory_budget
@@ -15,7 +16,7 @@ plan/        plans as data, their simulation, and the search and selection
 backends/    check a plan against the code that will really run
 chunking/    rewrites wide layers as loops over chunks of rows
 heads/       keeps the logits of compiled graphs out of memory
-offload/     moves saved tensors and optimizer state to the host
+offload/     moves tensors to the host and back
 tape/        records the ops of uncompiled code, and replays them
 rows/        computes the logits of uncompiled code by chunks of rows
 report/      the log, the trade-off table and the wording of warnings

@@ -79,14 +79,16 @@ def watch(borrower: Borrower) -> None:
 @contextlib.contextmanager
 def observing_resizes(observer: Callable[[Any], None]) -> Iterator[None]:
     """Show observer each storage that is about to be resized from Python."""
-    _resize_observers.append(observer)
+    # Python may have cleared the module's names by the time that this ends.
+    observers = _resize_observers
+    observers.append(observer)
     kind: Any = torch.UntypedStorage
     kind.resize_ = _resize
     try:
         yield
     finally:
-        _resize_observers.remove(observer)
-        if not _resize_observers:
+        observers.remove(observer)
+        if not observers:
             del kind.resize_
 
 

@@ -19,6 +19,7 @@ from ..blocks.discovery import Roles
 from ..context import is_compiling, is_in_backward, is_plain_eager, saved_tensors_hooks
 from ..graph.sizes import tensors_in
 from ..heads import borrowed
+from ..offload import fetching
 from ..rows import modes
 from ..runtime.call_sizes import Weights
 from ..runtime.state import Stage
@@ -148,6 +149,11 @@ class ModuleCalls:
             return None
         return controller.eager.tape.paused()
 
+    def pause_streaming(self) -> contextlib.AbstractContextManager[None] | None:
+        controller = self._present() if fetching.active is not None else None
+        placement = controller and controller.run.placement
+        return placement.streamer.switched(False) if placement else None
+
     def _run_outermost(
         self,
         key: object,
@@ -176,6 +182,9 @@ class ModuleCalls:
                 self._roles.survey(module)
         if controller.run.stage is Stage.OBSERVE and is_training:
             self._weights.forget()
+            if (placement := controller.run.placement) is not None:
+                is_sharded = any(_is_sharded(x) for m in used for x in m.modules())
+                placement.note(() if is_sharded else weights)
         eager, where = controller.eager, controller.run.device.where
         eager.tape.recorder.make_lazy = functools.partial(self.heads.logits, eager)
         training = tuple(module.training for module in used)
@@ -212,6 +221,9 @@ class ModuleCalls:
                 forward = functools.partial(self.heads.run, found.eager, forward)
         elif config.activation_memory_auto_compile:
             forward = self._compiler.wrap_forward(module, forward)
+        if fetching.active is not None:
+            # It would keep a narrow copy of every weight on the device.
+            torch.clear_autocast_cache()
         controller = self._thread.controller
         if controller is None or not (tape := controller.eager.tape).is_recording:
             return forward
@@ -258,11 +270,11 @@ def pause_for_compiled_code() -> Callable[[], object]:
     """Compiled code is planned as graphs. Return what to call when it has run."""
     if _calls is not None:
         _calls.heads.stop_watching()
-    paused = _calls and _calls.pause()
-    if not paused or _compiles_nothing():
+    if _calls is None or _compiles_nothing():
         return _nothing
     stack = contextlib.ExitStack()
-    stack.enter_context(paused)
+    for paused in filter(None, (_calls.pause(), _calls.pause_streaming())):
+        stack.enter_context(paused)
     return stack.close
 
 

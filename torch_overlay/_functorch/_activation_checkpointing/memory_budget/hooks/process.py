@@ -8,6 +8,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import math
 import os
 import sys
 from typing import Any, TYPE_CHECKING
@@ -20,17 +21,19 @@ from torch.optim.optimizer import (
 
 from .... import config
 from ..blocks.backend import AutoBackend
-from ..device.lookup import device_of, likely_device
+from ..device.lookup import device_for, device_of, likely_device
 from ..heads import borrowed, lazy_tensor
 from ..heads.rewrite import HeadRewriter, with_plain_inputs
 from ..rows import tensor as row_tensors
 from ..runtime import out_of_memory
 from ..runtime.controller import BudgetController
 from ..runtime.limit import Limit
+from ..runtime.placement import Placement
 from ..runtime.recompile import copy_of
 from ..runtime.tracker import CallTracker
 from ..settings import parse_host_budget, parse_run_budget
 from . import compiler, modules
+from .loading import Loading
 
 
 if TYPE_CHECKING:
@@ -53,12 +56,15 @@ budget: Budget | None = None
 controller: BudgetController | None = None
 _controller_hooks = contextlib.ExitStack()
 _calls: modules.ModuleCalls | None = None
+_loading: Loading | None = None
+# It is made for the first card that gets a weight, and follows the controller.
+_placement: Placement | None = None
 # Undoes all that has been registered. None if nothing has.
 _hooks: contextlib.ExitStack | None = None
 
 
 def set_memory_budget(setting: object, name: str = "The memory budget") -> None:
-    global budget, controller, _calls, _hooks
+    global budget, controller, _calls, _hooks, _loading
     new = parse_run_budget(setting, name)
     if new is not None:
         parse_host_budget(config.activation_memory_host_budget)
@@ -70,10 +76,12 @@ def set_memory_budget(setting: object, name: str = "The memory budget") -> None:
     if controller is not None:
         controller.judge_last_step()
     _controller_hooks.close()
+    weights = _loading.weights if _loading else {}
+    _place_on(None)
     if _hooks is not None:
         _hooks.close()
     budget, controller, _calls, _hooks = new, None, None, None
-    compiler.follow, compiler.tracker = None, CallTracker()
+    compiler.follow, compiler.tracker, _loading = None, CallTracker(), None
     if new is not None:
         compiler.wrap_backend = _for_lazy_inputs
         _hook().enter_context(out_of_memory.noting(_explain_out_of_memory))
@@ -85,6 +93,9 @@ def set_memory_budget(setting: object, name: str = "The memory budget") -> None:
         ):
             setattr(_optimizers, name, hook)
             _hook().callback(setattr, _optimizers, name, None)
+        _loading = Loading(_placement_on, _budget_bytes)
+        _loading.weights.update(weights)
+        _hook().enter_context(_loading.hooked())
         _calls = modules.ModuleCalls(
             new.text, compiler.tracker, _controller_on, lambda: controller
         )
@@ -126,6 +137,8 @@ def _controller_on(
     before it trains.
     """
     device = device_of(tensors)
+    if _loading is not None:
+        _loading.end()
     if controller is None or controller.run.device is device:
         return controller or _start_on(device)
     passes, old = controller.backward_passes, controller.run.device
@@ -141,9 +154,8 @@ def _controller_on(
 def _start_on(device: Device) -> BudgetController:
     global controller
     _controller_hooks.close()
-    new = BudgetController(budget, device, compiler.tracker, _host_limit())
-    if (offloader := new.run.offloader) is not None:
-        _controller_hooks.callback(offloader.bring_back)
+    placement = _place_on(device) if device.is_accelerator else None
+    new = BudgetController(budget, device, compiler.tracker, placement)
     _controller_hooks.callback(new.close)
     lazy_tensor.read_observers.append(new.before_read)
     _controller_hooks.callback(lazy_tensor.read_observers.remove, new.before_read)
@@ -154,10 +166,36 @@ def _start_on(device: Device) -> BudgetController:
     return new
 
 
-def _host_limit() -> int:
-    return Limit(
-        parse_host_budget(config.activation_memory_host_budget), device_of([]), 0
-    ).asked
+def _placement_on(where: torch.device) -> Placement | None:
+    if _placement is None and where.type == "cuda":
+        _place_on(device_for(where))
+    return _placement if _placement and _placement.device.where == where else None
+
+
+def _place_on(device: Device | None) -> Placement | None:
+    """Have the placement be that of device. None ends it."""
+    global _placement
+    if _placement is not None and _placement.device is not device:
+        _placement.close()
+        _placement = None
+    if _placement is None and budget and _loading and device:
+        if device.host_bytes_per_second:
+            limit = Limit(budget, device, 0).reserved
+            _placement = Placement(device, lambda: limit, _host_limit, _loading.weights)
+            _placement.note([*_loading.weights])
+    return _placement
+
+
+def _budget_bytes() -> float:
+    if budget is None or not torch.cuda.device_count():
+        return math.inf
+    size = budget.size or torch.cuda.get_device_properties(0).total_memory
+    return size * (budget.share or 1)
+
+
+def _host_limit(pinned: int) -> int:
+    setting = parse_host_budget(config.activation_memory_host_budget)
+    return Limit(setting, device_of([]), pinned).asked
 
 
 def _offloader_for(optimizer: Any) -> Offloader | None:
@@ -170,12 +208,12 @@ def _offloader_for(optimizer: Any) -> Offloader | None:
 def _step(optimizer: Any, step: Any, args: Any, kwargs: Any) -> Any:
     if (offloader := _offloader_for(optimizer)) is None:
         return step(*args, **kwargs)
-    return offloader.step(optimizer, step, *args, **kwargs)
+    return offloader.step(optimizer, step, args, kwargs)
 
 
 def _place_loaded(optimizer: Any, parameter: Any, state: Any) -> None:
     if (offloader := _offloader_for(optimizer)) is not None:
-        offloader.place_loaded(optimizer, parameter, state)
+        offloader.place_loaded(optimizer, state)
 
 
 def _follow(
@@ -246,10 +284,13 @@ def _explain_out_of_memory() -> str | None:
     device = controller.run.device if controller else likely_device()
     if budget is None or device.in_use() is None:
         return None
-    return out_of_memory.respond(budget, device, controller)
+    obstacle = _placement.obstacle if _placement else ""
+    return out_of_memory.respond(budget, device, controller, obstacle)
 
 
 def _at_exit() -> None:
+    if _placement is not None:
+        _placement.streamer.stop()
     if controller is not None:
         with contextlib.closing(controller):
             controller.judge_last_step()

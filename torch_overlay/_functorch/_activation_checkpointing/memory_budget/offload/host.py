@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import mmap
+import threading
 import weakref
 from collections import defaultdict
 from typing import Any, TYPE_CHECKING
@@ -10,12 +13,14 @@ import torch
 
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
 
 
-# PyTorch rounds pinned memory up to a power of two, so a tensor is copied in pieces of
-# such sizes, which waste less than the smallest.
+# Activations are copied in pieces whose sizes are powers of two, which batches of other
+# lengths can use again. Nothing less than the smallest is worth a move.
 SMALLEST_PIECE, _LARGEST_PIECE = 1 << 18, 1 << 26
+# The flags of cudaHostRegister: every card may use the memory, and its kernels too.
+_PORTABLE_AND_MAPPED = 3
 
 
 class CopyStream:
@@ -57,47 +62,103 @@ class Copy:
     __del__ = finish
 
 
+class Pinned:
+    """Memory of the host's that stays pinned for as long as this object lives.
+
+    PyTorch's own allocator would round its size up to a power of two, and keep it.
+    """
+
+    def __init__(self, size: int) -> None:
+        # A shared mapping is not copied when a data loader forks.
+        self.bytes = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
+
+
 class Host:
-    """The memory of the host that one device may use. limit is in bytes."""
+    """The memory of the host that one device may use.
 
-    def __init__(self, where: torch.device, limit: int) -> None:
-        self.where, self.limit, self.stream = where, limit, CopyStream(where)
-        # The bytes that have been pinned, and whether more have been refused.
-        self.size, self.is_full = 0, False
-        # By size. Only the one stream touches them, so they can be reused at once.
-        self._free: dict[int, list[torch.Tensor]] = defaultdict(list)
+    limit_with is given the bytes that are pinned, and returns the most that may be.
+    """
 
-    def take_pieces(self, size: int) -> list[torch.Tensor] | None:
-        """Return bytes for a copy of that size, or None if the limit forbids it."""
-        pieces: list[torch.Tensor] = []
-        for each in _piece_sizes(size):
-            if self._free[each]:
-                pieces.append(self._free[each].pop())
-            elif (piece := self.empty(each)) is not None:
-                pieces.append(piece)
-            else:
-                self.give_back(pieces)
-                return None
-        return pieces
+    def __init__(self, where: torch.device, limit_with: Callable[[int], int]) -> None:
+        self.where, self.stream = where, CopyStream(where)
+        self._limit_with, self.limit = limit_with, limit_with(0)
+        # The bytes that are pinned, and those that have been refused since the last.
+        self.size = self.refused = 0
+        # Why the system has refused some, if it has.
+        self.failure = ""
+        # By size. A copy waits for all the work that is queued before it, so these can
+        # be used again at once.
+        self._free: dict[int, list[Pinned]] = defaultdict(list)
+        # Checkpoints are loaded by several threads.
+        self.lock = threading.RLock()
 
-    def give_back(self, pieces: list[torch.Tensor]) -> None:
-        for piece in pieces:
-            self._free[len(piece)].append(piece)
-
-    def empty(self, size: int) -> torch.Tensor | None:
-        """Return new pinned bytes, which count until they are freed."""
-        pinned = 1 << (size - 1).bit_length()
-        if self.size + pinned > self.limit:
-            self.is_full = True
+    def take(self, size: int) -> Pinned | None:
+        """Return so many bytes, or None if they cannot be had."""
+        with self.lock:
+            if self._free[size]:
+                return self._free[size].pop()
+            self.limit = self._limit_with(self.size)
+            if self.size + size > self.limit:
+                self.trim()
+            if self.size + size <= self.limit and (new := self._pin(size)):
+                self.refused = 0
+                return new
+            self.refused += size
             return None
-        is_pinned = self.where.type != "cpu"
-        x = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
-        self.size += pinned
-        weakref.finalize(x.untyped_storage(), self._freed, pinned).atexit = False
-        return x
 
-    def _freed(self, size: int) -> None:
-        self.size -= size
+    def take_pieces(self, size: int) -> list[Pinned] | None:
+        pieces = [self.take(each) for each in _piece_sizes(size)]
+        if len(found := [*filter(None, pieces)]) == len(pieces):
+            return found
+        self.give_back(found)
+        return None
+
+    def give_back(self, pieces: list[Pinned]) -> None:
+        for piece in pieces if self.limit else ():
+            self._free[len(piece.bytes)].append(piece)
+
+    def trim(self) -> None:
+        """Unpin all that is not in use."""
+        self._free = defaultdict(list)
+
+    def close(self) -> None:
+        """What is still in use will be unpinned when it is given back."""
+        self._limit_with, self.limit = lambda _: 0, 0
+        self.trim()
+
+    def _pin(self, size: int) -> Pinned | None:
+        try:
+            new = Pinned(size)
+            if self.where.type == "cuda":
+                _register(self.where, new.bytes)
+        except (OSError, torch.cuda.CudaError) as error:
+            self.failure = str(error)
+            return None
+        self.size += size
+        weakref.finalize(new, self._unpin, new.bytes).atexit = False
+        return new
+
+    def _unpin(self, memory: torch.Tensor) -> None:
+        self.size -= len(memory)
+        if self.where.type == "cuda" and not torch.cuda._is_in_bad_fork():
+            torch.cuda.synchronize(self.where)
+            _runtime().cudaHostUnregister(memory.data_ptr())
+
+
+def _register(where: torch.device, memory: torch.Tensor) -> None:
+    with torch.cuda.device(where):
+        status = _runtime().cudaHostRegister(
+            memory.data_ptr(), len(memory), _PORTABLE_AND_MAPPED
+        )
+    if int(status):
+        # CUDA keeps the error, and the next kernel's launch would raise it.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device=where)
+        raise torch.cuda.CudaError(int(status))
+
+
+def _runtime() -> Any:
+    return torch.cuda.cudart()  # type: ignore[no-untyped-call]
 
 
 def _piece_sizes(size: int) -> Iterator[int]:

@@ -13,20 +13,22 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..heads.ops import is_plain
+from ..storages import bytes_of
 from .host import SMALLEST_PIECE
+from .mapped import home_of
 
 
 if TYPE_CHECKING:
     from collections.abc import Container
 
-    from .host import Copy, Host
+    from .host import Copy, Host, Pinned
 
 
 class OffloadedStorage:
     """The memory behind one or more saved tensors, with a copy of it on the host."""
 
     def __init__(
-        self, storage: torch.UntypedStorage, host: Host, pieces: list[torch.Tensor]
+        self, storage: torch.UntypedStorage, host: Host, pieces: list[Pinned]
     ) -> None:
         self.size, self._host, self._pieces = storage.nbytes(), host, pieces
         self.original = StorageWeakRef(storage)
@@ -61,12 +63,11 @@ class OffloadedStorage:
 
     def _pairs(self, storage: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Pair each piece of the host's with its bytes on the device."""
-        whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        pairs, start = [], 0
+        whole, pairs, start = bytes_of(storage), [], 0
         for piece in self._pieces:
-            part = whole[start : start + len(piece)]
-            pairs.append((piece[: len(part)], part))
-            start += len(piece)
+            part = whole[start : start + len(piece.bytes)]
+            pairs.append((piece.bytes[: len(part)], part))
+            start += len(piece.bytes)
         return pairs
 
 
@@ -117,7 +118,7 @@ def offload(
     moved: dict[OffloadedStorage, None] = {}
     for k, x in saved_by(node).items():
         storage = x.untyped_storage()
-        if x.device != host.where or storage._cdata in staying:
+        if x.device != host.where or storage._cdata in staying or home_of(storage):
             continue
         key = StorageWeakRef(storage), x._version
         if (copy := known.get(key)) is None:

@@ -8,10 +8,10 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 
+from ..storages import is_dense
 from ..tape import stacks
 from ..tape.recorder import run_as_eager, TransparentMode
 from ..tape.stretch import as_a_kernel_runs
-from ..tape.values import is_dense
 from . import rules, tensor
 from .nodes import Head
 

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
 
-from ..tape.values import layout_of, mark_of, try_lazy_clone
+from ..offload.mapped import home_of, is_on_host
+from ..storages import layout_of, try_lazy_clone
+from ..tape.values import mark_of
 
 
 if TYPE_CHECKING:
@@ -25,13 +27,23 @@ class Held:
     def __init__(self, x: torch.Tensor) -> None:
         self.needs_gradient, x = x.requires_grad, x.detach()
         self._mark: object = mark_of(x)
+        # A weight on the host is copied at once, so the copy does not tell its address.
+        self._origin = identity_of(x) if is_on_host(x) else None
         clone = try_lazy_clone(x, x.untyped_storage())
         self.tensor = x.clone() if clone is None else clone
+
+    def identity(self, is_transposed: bool = False) -> object:
+        """Return the identity of the script's tensor, if that has not been written."""
+        own: Any = self._origin or identity_of(self.tensor)
+        contents, dtype, shape, strides, offset = own
+        step = -1 if is_transposed else 1
+        return contents, dtype, shape[::step], strides[::step], offset
 
     def separate(self) -> None:
         """Take a real copy, so that the script's tensor keeps its address."""
         if self._mark is not None:
-            self.tensor, self._mark = self.tensor.clone(), None
+            self.tensor = self.tensor if self._origin else self.tensor.clone()
+            self._mark = self._origin = None
 
     def __del__(self) -> None:
         # If the clone outlived the mark, to take that off would copy the tensor.
@@ -40,7 +52,13 @@ class Held:
 
 def identity_of(x: torch.Tensor) -> object:
     """If a tensor has the identity of one that is held, it has its contents too."""
-    return torch._C._data_address(x), layout_of(x)  # type: ignore[attr-defined]
+    return _contents_of(x), *layout_of(x)
+
+
+def _contents_of(x: torch.Tensor) -> object:
+    if (home := home_of(x.untyped_storage())) is not None:
+        return home, home.version
+    return torch._C._data_address(x)  # type: ignore[attr-defined]
 
 
 class Node:

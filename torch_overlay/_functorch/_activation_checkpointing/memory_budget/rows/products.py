@@ -23,6 +23,8 @@ class Products:
         self._weight, self._hidden, self.dtype = weight, hidden, node.sample.dtype
         wide = torch.promote_types(self.dtype, torch.float32)
         self._found: dict[str, torch.Tensor] = {}
+        factors = {"hidden": weight, "weight": hidden, "bias": None}
+        self._keys = {name: key_of(name, x) for name, x in factors.items()}
         if weight is not None:
             self._found["hidden"] = new(node.count, weight.shape[1])
         if hidden is not None:
@@ -34,7 +36,9 @@ class Products:
     def for_head(cls, node: Node, head: Head) -> Products:
         weight = head.weight.tensor.T if head.hidden.needs_gradient else None
         hidden = head.hidden.tensor if head.weight.needs_gradient else None
-        return cls(node, weight, hidden, bool(head.bias and head.bias.needs_gradient))
+        new = cls(node, weight, hidden, bool(head.bias and head.bias.needs_gradient))
+        new._keys |= _keys_of(head)
+        return new
 
     def add(self, rows: torch.Tensor, start: int, stop: int) -> None:
         if self._weight is not None:
@@ -52,12 +56,11 @@ class Products:
 
     def results(self, scale: Any = None) -> dict[object, torch.Tensor]:
         """Return each by its key. It can be called only once."""
-        factors = {"hidden": self._weight, "weight": self._hidden, "bias": None}
         results = {}
         while self._found:
             name, x = self._found.popitem()
             x = x if scale is None else x.mul_(scale)
-            results[key_of(name, factors[name])] = x.to(self.dtype)
+            results[self._keys[name]] = x.to(self.dtype)
         return results
 
 
@@ -69,12 +72,18 @@ def key_of(name: str, factor: torch.Tensor | None) -> object:
 def head_for(heads: list[Head], node: Node, key: object) -> Head | None:
     """Return the head whose backward pass would ask for that product."""
     for head in heads:
-        weight, hidden = head.weight, head.hidden
-        keys = [key_of("hidden", weight.tensor.T)] * hidden.needs_gradient
-        keys += [key_of("weight", hidden.tensor)] * weight.needs_gradient
-        if head.count == node.count and key in keys:
+        if head.count == node.count and key in _keys_of(head).values():
             return head
     return None
+
+
+def _keys_of(head: Head) -> dict[str, object]:
+    weight, hidden, keys = head.weight, head.hidden, dict[str, object]()
+    if hidden.needs_gradient:
+        keys["hidden"] = "hidden", weight.identity(is_transposed=True)
+    if weight.needs_gradient:
+        keys["weight"] = "weight", hidden.identity()
+    return keys
 
 
 def _add_product(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:

@@ -10,8 +10,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ..heads.lazy_tensor import announce_read, FACTORIES, LazyTensor, LazyValue
+from ..storages import is_dense
 from ..tape.stretch import as_a_kernel_runs
-from ..tape.values import is_dense
 from . import rules
 from .nodes import heads_of, Node
 from .rules import Lazy, Transposed

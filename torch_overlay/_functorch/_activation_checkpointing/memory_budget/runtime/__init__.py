@@ -19,7 +19,9 @@ steps.py               decides where a step ends
 recorder.py            measures a step, from each unit to the next
 timeline.py            turns measurements into figures that hold under any plan
 monitor.py             keeps the highest figures, and words the warnings
-offloading.py          moves to the host what the lowest plans have no room for
+placement.py           decides which weights and gradients live on the host
+optimizer_steps.py     does the same for an optimizer's state, as it steps
+offloading.py          does the same for what compiled calls have saved
 state.py               holds all of those, and the stage that the run is in
 
 To plan its compiled graphs:

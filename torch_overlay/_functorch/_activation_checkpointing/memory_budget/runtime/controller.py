@@ -16,6 +16,7 @@ from .eager_planner import EagerPlanner
 from .graph_planner import GraphPlanner
 from .judge import DRIFT, StepJudge
 from .memory_report import build_report, largest_eager_allocations
+from .placement import Weights
 from .state import RunState, Stage
 
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from ..device.base import Device
     from ..settings import Budget
     from .limit import Limit
+    from .placement import Placement
     from .recorder import MeasuredStep
     from .report import MemoryReport
     from .tracker import CallTracker
@@ -47,9 +49,9 @@ class BudgetController:
         budget: Budget | None,
         device: Device,
         tracker: CallTracker,
-        host_limit: int = 0,
+        placement: Placement | None = None,
     ) -> None:
-        self.run = RunState(budget, device, tracker, host_limit)
+        self.run = RunState(budget, device, tracker, placement)
         self.graphs = GraphPlanner(self.run, self._before_unit)
         self.eager = EagerPlanner(self.run, self._before_unit)
         self._judge = StepJudge(self.run, self.graphs, self.eager, self.report)
@@ -103,8 +105,8 @@ class BudgetController:
             self.graphs.give_up_stock_plans()
             run.retreat(excess)
             self._lent = penalty + excess, reserve
-        elif not self.eager.restore_checkpoints() and run.offloader is not None:
-            run.offloader.reserve += excess
+        elif not self.eager.restore_checkpoints() and run.placement is not None:
+            run.placement.reserve += excess
             self._lent = penalty, reserve + excess
         self._lent_until = run.steps.count + self._patience
 
@@ -131,6 +133,8 @@ class BudgetController:
             return
         if run.steps.ends_before_a_batch(recorder.snapshot.has_optimizer):
             self._end_step()
+        if run.placement is not None and not (run.steps.count or run.steps.batches):
+            run.placement.before_first_batch()
         if recorder.meter.is_running:
             recorder.flush()
         elif run.is_measuring and not run.steps.batches:
@@ -174,14 +178,15 @@ class BudgetController:
                 self._give_room_back()
         finally:
             self.eager.end_step()
+            run.monitor.judge_pace(run.placement, run.steps.has_moved_weights)
             run.steps.begin_next()
             run.monitor.read, run.is_warming_up = None, False
 
     def _give_room_back(self) -> None:
         (penalty, reserve), self._lent = self._lent, (0, 0)
         self._patience *= 2
-        if self.run.offloader is not None:
-            self.run.offloader.reserve -= reserve
+        if self.run.placement is not None:
+            self.run.placement.reserve -= reserve
         self.run.retreat(-penalty)
 
     def _end_steady_step(self, is_warm_up: bool) -> None:
@@ -209,7 +214,7 @@ class BudgetController:
             return
         drifts = step.drift > DRIFT * step.peak.high and not self._has_drifted
         self._has_drifted = drifts and run.steps.count > 1
-        if is_typical and not drifts:
+        if is_typical and not (drifts or run.steps.has_moved_weights):
             self._learn_from(step)
         elif not drifts:
             run.monitor.record(step.peak, run.steps.shows_need)
@@ -231,7 +236,7 @@ class BudgetController:
                 self._has_private_pools = True
                 return
             has_restored = not (had_checkpoints or self.eager.checkpoints.is_skipping)
-            if not is_whole or has_restored:
+            if not is_whole or has_restored or self._moves_weights(step):
                 return
             if self.eager.skips_checkpoints_from_now(limit):
                 run.observe()
@@ -245,6 +250,16 @@ class BudgetController:
         if not is_new:
             run.recorder.stop()
             self._trace_if_worthwhile()
+
+    def _moves_weights(self, step: MeasuredStep) -> bool:
+        """Bring back those that step has left room for, and say if any has moved."""
+        run, placement = self.run, self.run.placement
+        if placement is None or run.limit is None or run.steps.has_moved_weights:
+            return run.steps.has_moved_weights
+        if placement.state is Weights.ON_HOST:
+            spare = self.eager.target(run.limit) - placement.reserve - step.peak.high
+            return placement.settle(spare)
+        return False
 
     def _plan(self, limit: Limit) -> bool:
         """Share out the room, and return whether the next step will differ.

@@ -14,6 +14,7 @@ from ..tape.tape import Tape, TapeObserver
 from .call_sizes import CallSizes
 from .eager_profile import EagerPlan, EagerProfile, Logits
 from .first_request import fixed_bytes
+from .placement import Weights
 from .script_checkpoints import ScriptCheckpoints
 from .state import Stage
 from .timeline import Ran
@@ -82,6 +83,7 @@ class EagerPlanner(TapeObserver):
         with self._run.planning():
             self._before_training(kind, tensors)
         self._depth += 1
+        self._start_streaming()
         try:
             if (allowance := self.plan.allowance) is not None:
                 self.tape.holdings.allowance = allowance
@@ -106,9 +108,12 @@ class EagerPlanner(TapeObserver):
                 is_new = False
             elif run.recorder.meter.is_running and not self.is_in_batch:
                 run.recorder.flush()
-        if not is_new:
-            return forward()
-        with self._measuring_alone():
+        with contextlib.ExitStack() as stack:
+            if (placement := run.placement) is not None:
+                if placement.has_weights_on_host:
+                    stack.enter_context(placement.streamer.switched(True))
+            if is_new:
+                stack.enter_context(self._measuring_alone())
             return forward()
 
     def chunk_bytes(self, elements: int, element_size: int) -> int | None:
@@ -133,8 +138,13 @@ class EagerPlanner(TapeObserver):
         """One that runs inside a forward pass, for a penalty, does not end a batch."""
         self._run.safely(self.tape.before_backward)
         self._finish_leaving()
+        placement = self._run.placement
+        self._start_streaming()
         try:
-            with self.tape.paused():
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(self.tape.paused())
+                if placement is not None and placement.streamer.is_on:
+                    stack.enter_context(placement.backward())
                 yield
         finally:
             self._run.safely(self.tape.after_backward)
@@ -145,6 +155,9 @@ class EagerPlanner(TapeObserver):
         self._was_faster |= self._is_planned and self._run.is_measuring
         self._awaits_backward, self._is_planned, self._logits = False, False, Logits()
         self._sizes.end_batch()
+        # A graph that waits may replay from weights, whose edits must be seen.
+        if self._run.placement is not None and not self.tape.holdings.stretches:
+            self._run.placement.streamer.stop()
 
     def learn_from(self, step: MeasuredStep) -> bool:
         """Return whether a plan can be made: that takes a step under the lowest."""
@@ -159,6 +172,8 @@ class EagerPlanner(TapeObserver):
         return True
 
     def end_step(self) -> None:
+        if self._run.steps.has_moved_weights:
+            self._profile, self._planned = EagerProfile(), _LOWEST_PLAN
         self._sizes.end_step(is_measured=False)
         self._has_calls = self._was_lowest = self._was_faster = False
         self._most_logits, total = Logits(), self.tape.holdings.dropped_bytes
@@ -166,8 +181,8 @@ class EagerPlanner(TapeObserver):
 
     def skips_checkpoints_from_now(self, limit: Limit) -> bool:
         """The tape can take a checkpoint's place if there is room to record it."""
-        room = self._target(limit) - self._profile.lowest_peak
-        is_offloading = self._run.offloader and self._run.offloader.moved
+        room = self.target(limit) - self._profile.lowest_peak
+        is_offloading = self._run.offloader and self._run.offloader.host.size
         if is_offloading or not self.checkpoints.start_skipping(room):
             return False
         self._profile = EagerProfile()
@@ -185,7 +200,7 @@ class EagerPlanner(TapeObserver):
         """Return how much of the room that the lowest plans leave it has taken."""
         snapshot = self._run.recorder.snapshot
         fixed = snapshot.parameters + snapshot.optimizer_state
-        plan = self._profile.plan(self._target(limit), fixed)
+        plan = self._profile.plan(self.target(limit), fixed)
         if has_graphs:
             # They take whatever room is left.
             is_faster = plan.is_faster and self._profile.saved_bytes > 0
@@ -216,40 +231,66 @@ class EagerPlanner(TapeObserver):
         self._finish_leaving()
         offloader, steps = self._run.offloader, self._run.steps
         holdings = self.tape.holdings
-        if offloader is None or not offloader.host.limit or offloader.host.is_full:
-            holdings.largest_join = None
+        if offloader is None or not offloader.host.limit or offloader.host.refused:
+            holdings.largest_join, holdings.may_join = None, True
             return
-        stretches = holdings.stretches
+        stretches, placement = holdings.stretches, offloader.placement
+        # To replay a stretch once more would fetch its weights once more.
+        holdings.may_join = not placement.has_weights_on_host
         steps.taped_bytes = max(steps.taped_bytes, holdings.held_bytes)
         if excess == math.inf:
             # No step has been measured. A part's gradients are taken to be of its size.
             passing = max([x.part_bytes for x in stretches], default=0)
             passing += sum([x.gradient_bytes for x in stretches[-1:]])
-            spare = -offloader.lacking(passing - self.tape.open_bytes)
+            spare = -placement.lacking(passing - self.tape.open_bytes)
             holdings.largest_join = spare + holdings.held_bytes
             excess = max([x.least_bytes for x in stretches], default=0) - spare
-        elif offloader.has_moved_activations or offloader.reserve:
-            excess += offloader.reserve
+        elif (
+            offloader.has_moved_activations
+            or placement.reserve
+            or not holdings.may_join
+        ):
+            excess += placement.reserve
         else:
             # The lowest plan was seen to fit, and only the margin is in question.
             return
-        self._offload(excess)
+        if self._offload(excess) > 0 and placement.state is Weights.ON_DEVICE:
+            self._move_weights(placement.move_weights)
 
-    def on_shortage(self) -> None:
+    def on_shortage(self) -> bool:
+        moved = self._run.steps.offloaded_bytes
         self._offload(math.inf)
         self._finish_leaving()
+        if self._run.steps.offloaded_bytes > moved or self._run.placement is None:
+            return self._run.steps.offloaded_bytes > moved
+        return self._move_weights(self._run.placement.make_room)
 
-    def _offload(self, excess: float) -> None:
+    def _move_weights(self, move: Callable[[], bool]) -> bool:
+        offloader = self._run.offloader
+        return offloader is not None and offloader.may_move() and move()
+
+    def _start_streaming(self) -> None:
+        """The mode stays on until the backward pass has ended."""
+        if (placement := self._run.placement) is not None:
+            # A step that moves activations to fit may yet have to move weights.
+            run = self._run
+            may_move = run.stage is Stage.OBSERVE and run.steps.offloaded_bytes
+            if placement.has_weights_on_host or may_move:
+                placement.streamer.start()
+
+    def _offload(self, excess: float) -> float:
+        """Return what is still over."""
         offloader, steps = self._run.offloader, self._run.steps
         for stretch in self.tape.holdings.stretches:
             if excess <= 0 or offloader is None or not offloader.may_move():
-                return
+                break
             moved = host_copies.offload(stretch, offloader.host)
             size = sum([each.size for each in moved])
             self._leaving += moved
             offloader.note_moved(size)
             steps.offloaded_bytes += size
             excess -= size
+        return excess
 
     def _before_training(self, kind: object, tensors: list[torch.Tensor]) -> None:
         run = self._run
@@ -259,6 +300,9 @@ class EagerPlanner(TapeObserver):
             self.tape.begin_batch()
         self._awaits_backward = self._has_calls = True
         growth = self._sizes.growth(kind, tensors) * self._sizes.repeats(kind)
+        if growth > self.plan.reach and run.placement is not None:
+            if run.placement.has_weights_on_host:
+                run.placement.move_weights()
         if growth > self.plan.reach and run.stage is not Stage.OBSERVE:
             run.observe()
             self.tape.holdings.allowance = LOWEST
@@ -288,7 +332,7 @@ class EagerPlanner(TapeObserver):
             if peak is not None:
                 run.monitor.judge_inference(peak)
 
-    def _target(self, limit: Limit) -> int:
+    def target(self, limit: Limit) -> int:
         return int(limit.allocated * (1 - _MARGIN)) - self._run.unused
 
     def _finish_leaving(self) -> None:

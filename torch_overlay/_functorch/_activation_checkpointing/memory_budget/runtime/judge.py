@@ -13,6 +13,7 @@ import torch
 
 from ..device.base import Reading
 from ..plan.select import lowest_for_calls
+from .placement import Weights
 
 
 if TYPE_CHECKING:
@@ -143,22 +144,23 @@ class StepJudge:
     def _offload_more(self, limit: Limit, peak: Reading) -> bool:
         """After a step that was over, keep more room free if that may yet help."""
         offloader, excess = self._run.offloader, peak.reserved - limit.reserved
-        if offloader is None or not offloader.host.limit or offloader.host.is_full:
+        if offloader is None or not offloader.host.limit or offloader.host.refused:
             return False
         # It has not helped if the step was about as high as the last.
         is_lower = excess < self._last_excess - DRIFT * limit.reserved
-        steps = self._run.steps
+        steps, placement = self._run.steps, offloader.placement
         held = sum(call.held_bytes for call in steps.calls) + steps.taped_bytes
-        held = max(held, offloader.moved)
-        if (
-            not is_lower
-            or not 0 < excess < held + self._run.recorder.snapshot.optimizer_state
-        ):
+        held = max(held, offloader.moved) + self._run.recorder.snapshot.optimizer_state
+        more = excess + int(DRIFT * limit.reserved)
+        if excess <= 0:
             return False
-        self._last_excess = excess
-        offloader.reserve += (
-            excess + max(offloader.unused, 0) + int(DRIFT * limit.reserved)
-        )
+        if is_lower and excess < held and not placement.has_weights_on_host:
+            self._last_excess = excess
+            placement.reserve += more + max(offloader.unused, 0)
+        elif placement.state is Weights.PLACED and placement.move_weights():
+            placement.reserve += more
+        elif not placement.make_room():
+            return False
         self._monitor.say_more_is_offloaded(limit, peak)
         self._run.measure_again()
         return True

@@ -49,9 +49,11 @@ def build_report(
         dropped_bytes=dropped_bytes,
     )
     if (offloader := run.offloader) is not None:
+        obstacles = filter(None, [offloader.placement.obstacle])
         report = dataclasses.replace(
             report,
-            left_alone=(*report.left_alone, *offloader.left_alone),
+            left_alone=(*report.left_alone, *obstacles),
+            host_weights=offloader.placement.weight_bytes,
             host_bytes=offloader.moved,
             pinned_bytes=offloader.host.size,
             host_wait_seconds=offloader.waited_for / device.host_bytes_per_second,

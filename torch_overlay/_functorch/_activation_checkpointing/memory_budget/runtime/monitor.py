@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import logging
+import math
 import warnings
 from typing import Any, TYPE_CHECKING
 
 from ..graph.sizes import format_bytes
+from .placement import Weights
 
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from ..device.base import Device, Reading
     from .limit import Limit
+    from .placement import Placement
     from .report import MemoryReport
 
 
@@ -19,6 +24,8 @@ log = logging.getLogger(__name__)
 
 # Below this share of the limit, a part of the memory is not worth acting on.
 WORTH_ADVICE = 0.05
+# The time of the matmuls leaves out replays and all other kernels, which add this much.
+_SLOW_LINK = 1.5
 
 
 class Monitor:
@@ -80,6 +87,26 @@ class Monitor:
                 f"recomputed. Use a smaller batch for it.",
             )
 
+    def judge_pace(self, placement: Placement | None, has_moved: bool) -> None:
+        """Say once if a step's weights take longer to fetch than its matmuls to run."""
+        if placement is None or self._limit is None:
+            return
+        streamer, is_placed = placement.streamer, placement.state is Weights.PLACED
+        size, seconds = streamer.fetcher.fetched_bytes, streamer.seconds
+        streamer.fetcher.fetched_bytes, streamer.seconds = 0, 0
+        if not (is_placed and seconds and streamer.is_counting) or has_moved:
+            return
+        streamer.is_counting = False
+        if (ratio := size / self._device.host_bytes_per_second / seconds) > _SLOW_LINK:
+            log.warning(
+                "%s has %s of weights on the host, and each step fetches %s. The link "
+                "sets the pace. A batch %d times as large would hide that.",
+                self._limit.setting,
+                format_bytes(placement.weight_bytes),
+                format_bytes(size),
+                math.ceil(ratio),
+            )
+
     def say_a_batch_was_skipped(self, peak: Reading) -> None:
         self.warn(
             "skipped",
@@ -97,7 +124,7 @@ class Monitor:
             "cannot",
             f"cannot be met on {self._device.where}. The lowest that would do is "
             f"{format_bytes(lowest)} ({lowest} bytes). Its parts are {sizes}. "
-            f"{self._about_read()}{about_the_host(report)}"
+            f"{self._about_read()}{about_the_host(report.left_alone)}"
             f"{advice or 'Use a smaller batch, or train fewer parameters.'}",
         )
 
@@ -119,13 +146,9 @@ class Monitor:
             warnings.warn(f"{self._limit.setting} {message}", stacklevel=2)
 
 
-def about_the_host(report: MemoryReport) -> str:
+def about_the_host(left_alone: Iterable[str]) -> str:
     """Return the sentences on what could not be offloaded, if anything."""
-    found = [
-        f"{name[0].upper()}{name[1:]}. "
-        for name in report.left_alone
-        if "stays" in name
-    ]
+    found = [f"{name[0].upper()}{name[1:]}. " for name in left_alone if "stays" in name]
     return "".join(found)
 
 

@@ -54,8 +54,10 @@ def noting(explain: Callable[[], str | None]) -> Iterator[None]:
         del kind.__init__
 
 
-def respond(budget: Budget, device: Device, controller: BudgetController | None) -> str:
-    """Take back any faster plans, and return the note."""
+def respond(
+    budget: Budget, device: Device, controller: BudgetController | None, obstacle: str
+) -> str:
+    """Take back any faster plans, and return the note. obstacle is a placement's."""
     run = controller.run if controller else None
     limit = (run and run.limit) or Limit(budget, device, 0)
     allocated, _, reserved = device.in_use() or (0, 0, 0)
@@ -83,8 +85,8 @@ def respond(budget: Budget, device: Device, controller: BudgetController | None)
         f"{format_bytes(reserved)} was in use ({sizes or 'nothing'}). "
         f"{advice_on_fixed_memory(snapshot, limit) or _advice(controller)}"
     )
+    note = f"{note} {about_the_host([obstacle])}".rstrip()
     if controller is not None:
-        note = f"{note} {about_the_host(controller.report(False))}".rstrip()
         if free > WORTH_ADVICE * limit.reserved and not device.can_release_cache():
             if not device.has_private_pools():
                 note += (

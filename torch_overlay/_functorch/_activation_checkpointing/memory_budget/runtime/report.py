@@ -55,6 +55,8 @@ class MemoryReport:
     host_wait_seconds: float = 0
     # The activations of uncompiled code that a step drops, and computes again.
     dropped_bytes: int = 0
+    # The weights that live on the host. They are not among the parameters above.
+    host_weights: int = 0
 
     def __repr__(self) -> str:
         rows = [
@@ -79,7 +81,10 @@ class MemoryReport:
         if self.dropped_bytes:
             size = format_bytes(self.dropped_bytes)
             lines.append(f"  Uncompiled code recomputes {size} of activations a step.")
-        if self.host_bytes:
+        if self.host_weights:
+            size = format_bytes(self.host_weights)
+            lines.append(f"  Another {size} of parameters live on the host.")
+        if self.host_bytes or self.host_weights:
             lines.append(
                 f"  A step moves {format_bytes(self.host_bytes)} to the host, where "
                 f"{format_bytes(self.pinned_bytes)} is pinned, and waits about "

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ..graph.sizes import tensors_in
 from ..heads.lazy_tensor import LazyTensor
+from ..offload.mapped import home_of
 
 
 if TYPE_CHECKING:
@@ -134,7 +135,8 @@ def storages_of(tensors: Iterable[torch.Tensor], device: torch.device) -> Storag
             elif x.layout == torch.sparse_coo:
                 pending += [x._indices(), x._values()]
             elif _is_real(x):
-                if (storage := x.untyped_storage()).device == device:
+                storage = x.untyped_storage()
+                if storage.device == device and home_of(storage) is None:
                     found[storage._cdata] = storage
     return found
 

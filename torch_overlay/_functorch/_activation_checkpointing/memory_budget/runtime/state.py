@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from ..device.base import Device
     from ..settings import Budget
+    from .placement import Placement
     from .tracker import CallTracker
 
 
@@ -35,14 +36,14 @@ class Stage(enum.Enum):
 
 
 class RunState:
-    """With no budget, limit and offloader are None."""
+    """With no budget, limit is None. So are placement and offloader, also on a CPU."""
 
     def __init__(
         self,
         budget: Budget | None,
         device: Device,
         tracker: CallTracker,
-        host_limit: int,
+        placement: Placement | None,
     ) -> None:
         self.device, self.tracker, self.stage = device, tracker, Stage.OBSERVE
         self.recorder, self.timeline = StepRecorder(device, tracker), Timeline()
@@ -50,8 +51,10 @@ class RunState:
         self.limit = budget and Limit(budget, device, self.recorder.snapshot.total)
         self.monitor, self.steps = Monitor(self.limit, device), StepCounter()
         self.offloader: Offloader | None = None
-        if self.limit is not None and device.host_bytes_per_second:
-            self.offloader = Offloader(device, tracker, host_limit, self._offload_above)
+        self.placement = placement
+        if placement is not None:
+            placement.limit, placement.on_move = self._offload_above, self._on_move
+            self.offloader = Offloader(placement, tracker)
             self.offloader.is_measuring = lambda: self.is_measuring
             self.offloader.eager_peak = self.recorder.eager_peak
         # Bytes that plans must leave unused, because earlier ones were too high.
@@ -102,6 +105,11 @@ class RunState:
         self.monitor.say_it_may_be_exceeded(
             f"a step could not be measured or planned ({why})"
         )
+
+    def _on_move(self) -> None:
+        """What was measured with the weights elsewhere no longer holds."""
+        self.recorder.has_news = self.steps.has_moved_weights = True
+        self.observe()
 
     def _offload_above(self) -> int:
         limit = self.limit

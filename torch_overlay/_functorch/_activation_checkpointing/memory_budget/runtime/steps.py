@@ -32,6 +32,7 @@ class StepCounter:
         # tape has held, and what it has moved to the host.
         self.has_kept_more = False
         self.taped_bytes = self.offloaded_bytes = 0
+        self.has_moved_weights = False
 
     def ends_before_a_batch(self, has_optimizer: bool) -> bool:
         will_step = has_optimizer and not self.optimizes_in_backward
@@ -51,6 +52,7 @@ class StepCounter:
         self._had_skipped = self.has_skipped
         self.batches, self.calls, self.has_kept_more = 0, [], False
         self.taped_bytes = self.offloaded_bytes = 0
+        self.has_moved_weights = False
 
     @property
     def ran_faster_plans(self) -> bool:

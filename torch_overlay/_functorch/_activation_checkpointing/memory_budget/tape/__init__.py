@@ -19,6 +19,8 @@ stacks.py           puts a mode and hooks under the script's own
 schedule.py         decides what to drop and what to join: pure functions
 holdings.py         carries that out
 host_copies.py      moves what is left to the host
+streaming.py        the mode that fetches weights from the host
+spilling.py         the mode that moves an optimizer's results there
 tape.py             the saved-tensor hooks, and the one object that others use
 witness.py          shows that a checkpoint's second run changes nothing
 """

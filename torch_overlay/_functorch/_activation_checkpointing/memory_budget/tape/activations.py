@@ -7,12 +7,13 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 
-from .values import holders_of, is_marked, layout_of, lazy_clone, view_of
+from ..storages import holders_of, is_marked, layout_of, lazy_clone, view_of
 
 
 if TYPE_CHECKING:
     from ..offload.saved_tensors import OffloadedStorage
-    from .values import Layout, Value
+    from ..storages import Layout
+    from .values import Value
 
 
 _IN_PLACE_OR_VIEW = torch._C.DispatchKey.ADInplaceOrView

@@ -60,6 +60,7 @@ class Holdings:
         # If what is held can go to the host, a replay must fit once it has. This is the
         # room for one until a step has been measured.
         self.largest_join: float | None = None
+        self.may_join = True
         # Before this position, to drop all that could be dropped was not enough.
         self._exhausted_at = 0
         # Of the whole run.
@@ -158,7 +159,9 @@ class Holdings:
             self._find_candidates(spared)
             if not self._drop(excess, end):
                 self._exhausted_at = max(self._exhausted_at, end)
-                if not self._join(stretches, excess, spared, is_forward):
+                if not (
+                    self.may_join and self._join(stretches, excess, spared, is_forward)
+                ):
                     return excess
 
     def release(self, x: Activation) -> None:

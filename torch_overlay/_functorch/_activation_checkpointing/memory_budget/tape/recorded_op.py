@@ -8,6 +8,7 @@ import torch
 
 from ..costs.flops import flops
 from ..graph.op_call import OpCall, Operand
+from ..offload import fetching
 from . import kernel_settings
 
 
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from ..device.base import Device
-    from .values import Layout, Value
+    from ..storages import Layout
+    from .values import Value
 
 
 _MOST_CACHED = 4096
@@ -63,6 +65,8 @@ class RecordedOp:
     def run(self, tensor_for: Callable[[View], Any], device_type: str) -> list[Any]:
         args = [_build(x, tensor_for) for x in self.args]
         kwargs = {name: _build(x, tensor_for) for name, x in self.kwargs.items()}
+        if fetching.active is not None and not self.writes:
+            args = fetching.active.operands(self.op, args)
         dtype = torch.get_default_dtype()
         if self.draw is not None:
             generator, state = self.draw

@@ -7,19 +7,15 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..storages import is_dense, is_marked, layout_of, lazy_clone, try_lazy_clone
 from . import kernel_settings
 from .ops import generator_of, races, traits_of, written_by
 from .recorded_op import flattened, RecordedOp, View
 from .values import (
     before_write,
-    is_dense,
     is_known,
-    is_marked,
     is_weight,
-    layout_of,
-    lazy_clone,
     Snapshot,
-    try_lazy_clone,
     UNRECORDED,
     Value,
     value_of,

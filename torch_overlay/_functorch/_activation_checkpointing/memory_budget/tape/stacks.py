@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -10,13 +11,24 @@ from ..context import saved_tensors_hooks
 
 
 _native: Any = torch._C
+# The modes that stay below our others.
+_lowest: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def add_mode(mode: Any) -> None:
+def add_mode(mode: Any, is_lowest: bool = False) -> None:
     """The script's modes come first, so that they see what they would see in eager."""
-    others = _pop_modes()
-    for each in [mode, *others]:
+    modes = _pop_modes()
+    place = sum([each in _lowest for each in modes[:1]])
+    if is_lowest:
+        _lowest.add(mode)
+    modes.insert(place * (not is_lowest), mode)
+    for each in modes:
         _native._push_on_torch_dispatch_stack(each)
+
+
+def has_mode(mode: Any) -> bool:
+    places = range(_native._len_torch_dispatch_stack())
+    return any(_native._get_dispatch_stack_at(k) is mode for k in places)
 
 
 def remove_mode(mode: Any) -> None:

@@ -11,8 +11,9 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 
+from ..storages import layout_of, lazy_clone, view_of
 from .schedule import choose_joints
-from .values import layout_of, lazy_clone, UNRECORDED, view_of
+from .values import UNRECORDED
 
 
 if TYPE_CHECKING:

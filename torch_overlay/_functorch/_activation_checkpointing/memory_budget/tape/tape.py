@@ -12,13 +12,14 @@ from typing import Any, TYPE_CHECKING
 import torch
 
 from ..context import is_in_backward, is_plain_eager, keeps_graph, saved_tensors_hooks
+from ..storages import is_dense, unobserved
 from . import host_copies, stacks
 from .activations import Activation, checked, may_be_output
 from .cuts import Cutter
 from .holdings import Holdings, may_drop
 from .recorder import Recorder
 from .schedule import LOWEST, NOTHING_HELD, Sample
-from .values import is_dense, is_weight, UNRECORDED, value_of
+from .values import is_weight, UNRECORDED, value_of
 
 
 if TYPE_CHECKING:
@@ -44,8 +45,9 @@ class TapeObserver:
     def after_fit(self, excess: float) -> None:
         """The tape has dropped what it should, or all that it can."""
 
-    def on_shortage(self) -> None:
-        """An op has run out of memory, and the tape has no more to drop."""
+    def on_shortage(self) -> bool:
+        """An op lacks memory, and the tape has no more to drop. Say if any is freed."""
+        return False
 
     def on_failure(self) -> contextlib.AbstractContextManager[Any]:
         """Return the context for work that only saves memory."""
@@ -208,7 +210,7 @@ class Tape:
     def _close(self, stretch: Stretch) -> None:
         if not stretch.activation_refs:
             return
-        with _unobserved(), self.observer.on_failure():
+        with unobserved(), self.observer.on_failure():
             self.holdings.add(stretch)
         self._starts += [*stretch.joints, stretch.end]
         if self._has_loss and stretch.end == self._cutter.open.end:
@@ -216,7 +218,7 @@ class Tape:
         self._fit(stretch.end)
 
     def _fit(self, position: int, is_last: bool = False) -> None:
-        with _unobserved(), self.observer.on_failure():
+        with unobserved(), self.observer.on_failure():
             spared, excess = self._spared(), -math.inf
             if is_last:
                 excess = self.holdings.fit_for_backward(spared)
@@ -228,12 +230,12 @@ class Tape:
         """Go to the lowest plan at once, and return whether that has freed anything."""
         holdings = self.holdings
         before = holdings.held_bytes - holdings.dropped_bytes
-        with _unobserved(), self.observer.on_failure():
+        with unobserved(), self.observer.on_failure():
             holdings.allowance = LOWEST
             holdings.drop_waiting()
             holdings.fit(self._cutter.open.end, None, is_recording=False)
             if holdings.held_bytes - holdings.dropped_bytes == before:
-                self.observer.on_shortage()
+                return self.observer.on_shortage()
         return holdings.held_bytes - holdings.dropped_bytes < before
 
     def _sample(self, position: int, current: Stretch | None = None) -> None:
@@ -300,7 +302,7 @@ class Tape:
             return checked(activation, place)
         stretch = activation.stretch
         if not activation.tensors or self.observer.is_sampling:
-            with _unobserved():
+            with unobserved():
                 self._reach(stretch, position, activation.is_dropped)
                 return activation.get(place)  # type: ignore[no-any-return]
         return activation.get(place)  # type: ignore[no-any-return]
@@ -315,12 +317,21 @@ class Tape:
             self._drop_restored()
             last = stretch.part_at(position)
             first = self.holdings.first_part(stretch, last)
-            restored = stretch.replay(first, last, self.device.where.type)
+            restored = self._replay(stretch, first, last)
             self.replays += 1
             if not is_backward or keeps_graph():
                 self._restored = [*map(weakref.ref, restored)]
             elif not any(x.is_dropped for x in stretch.activations):
                 stretch.forget()
+
+    def _replay(self, stretch: Stretch, first: int, last: int) -> list[Activation]:
+        while True:
+            try:
+                return stretch.replay(first, last, self.device.where.type)
+            except torch.OutOfMemoryError as error:
+                failure = error.with_traceback(None)
+            if not self.observer.on_shortage():
+                raise failure
 
     def _note_progress(self, stretch: Stretch, position: int) -> None:
         place = bisect.bisect_left(self._starts, position) - 1
@@ -344,12 +355,6 @@ class Tape:
             if (x := ref()) is not None and may_drop(x):
                 x.drop()
         self._restored = []
-
-
-@contextlib.contextmanager
-def _unobserved() -> Iterator[None]:
-    with _native._DisableTorchDispatch(), _native.DisableTorchFunction():
-        yield
 
 
 def _has_loss(result: Any) -> bool:

@@ -15,6 +15,8 @@ from typing import Any, TYPE_CHECKING
 import torch
 
 from ..heads.borrowed import BorrowedTensor, observing_resizes
+from ..offload import mapped
+from ..storages import bytes_of, is_dense, is_marked, lazy_clone, try_lazy_clone
 
 
 if TYPE_CHECKING:
@@ -22,12 +24,7 @@ if TYPE_CHECKING:
 
     from ..offload.saved_tensors import OffloadedStorage
 
-    # The dtype, shape, strides and storage offset of a tensor.
-    Layout = tuple[torch.dtype, torch.Size, tuple[int, ...], int]
 
-
-is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-lazy_clone = torch._lazy_clone
 # The position of a value that no recorded op has made.
 UNRECORDED = -1
 
@@ -101,37 +98,6 @@ def is_known(storage: torch.UntypedStorage) -> bool:
     return id(storage) in _values
 
 
-def layout_of(x: torch.Tensor) -> Layout:
-    return x.dtype, x.shape, x.stride(), x.storage_offset()  # type: ignore[return-value]
-
-
-def view_of(storage: torch.UntypedStorage, layout: Layout) -> torch.Tensor:
-    dtype, shape, strides, offset = layout
-    empty = torch.empty(0, dtype=dtype, device=storage.device)
-    return empty.set_(storage, offset, shape, strides)
-
-
-def holders_of(storage: torch.UntypedStorage) -> int:
-    """Return how many tensors are views of it."""
-    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
-
-
-def is_dense(x: torch.Tensor) -> bool:
-    """Whether its storage and its layout say all that there is to say of it."""
-    keys = torch._C._dispatch_keys(x).raw_repr()
-    return (keys & _UNUSUAL_KEYS) == 0
-
-
-_UNUSUAL_KEYS = 0
-for _name in (
-    *("Python", "Conjugate", "Negative", "ZeroTensor", "Functionalize", "Quantized"),
-    *("Sparse", "SparseCsr", "MkldnnCPU", "NestedTensor", "FuncTorchBatched"),
-    *("FuncTorchGradWrapper", "Batched"),
-):
-    _key: Any = torch._C._parse_dispatch_key(_name)
-    _UNUSUAL_KEYS |= torch._C.DispatchKeySet(_key).raw_repr()
-
-
 class Snapshot:
     """Keeps a value as it is, whatever becomes of its storage."""
 
@@ -154,15 +120,18 @@ class Snapshot:
         self.tensor: torch.Tensor | None
         if is_sharded:
             self.tensor = x.detach()
+        elif mapped.home_of(storage) is not None:
+            # While any weight is on the host, a mode sees every write.
+            self.tensor, self._original = bytes_of(storage), value.storage
         elif (clone := try_lazy_clone(x, storage)) is not None:
             self.tensor, self._original, value.is_watched = clone, value.storage, True
         elif is_weight(x):
             # It is mapped from a file or shared with other processes.
-            self._borrowed = BorrowedTensor(_bytes_of(storage))
+            self._borrowed = BorrowedTensor(bytes_of(storage))
             self.tensor = self._borrowed.tensor
         else:
             # No write to it would show, so the next reader takes a copy of its own.
-            self.tensor = _bytes_of(storage).clone()
+            self.tensor = bytes_of(storage).clone()
             Value(storage, value.is_temporary, UNRECORDED)
         value.snapshot = weakref.ref(self)
 
@@ -171,18 +140,23 @@ class Snapshot:
         if self._original() is not None and self.tensor is not None:
             self.tensor = lazy_clone(x)
 
+    def follow(self, storage: torch.UntypedStorage) -> None:
+        """storage is about to move, and a lazy clone would keep its old memory."""
+        if self._original() is storage and self.tensor is not None:
+            self.tensor = bytes_of(storage)
+
     def separate(self) -> None:
         """Take a real copy, so that the script's tensor keeps its address."""
         is_shared = self._original() is not None or self._borrowed is not None
         if is_shared and self.tensor is not None:
-            self.tensor = _bytes_of(self.get().untyped_storage()).clone()
+            self.tensor = bytes_of(self.get().untyped_storage()).clone()
             self._original, self._borrowed = _nothing, None
 
     def get(self) -> torch.Tensor:
         """Return some view of the value."""
         if self.offloaded is not None:
             # An activation may be given the same storage.
-            self.tensor = lazy_clone(_bytes_of(self.offloaded.on_device()))
+            self.tensor = lazy_clone(bytes_of(self.offloaded.on_device()))
             self.offloaded = None
         if self._borrowed is not None and self._borrowed.has_changed:
             raise RuntimeError(
@@ -241,6 +215,22 @@ def before_write(x: torch.Tensor) -> Value:
     return value
 
 
+def _before_move(storage: torch.UntypedStorage) -> None:
+    if (value := _values.get(id(storage))) is None:
+        return
+    snapshot = value.snapshot()
+    if mapped.home_of(storage) is not None:
+        if snapshot is not None:
+            snapshot.separate()
+    elif value.is_watched and is_marked(bytes_of(storage)):
+        value.is_watched = False
+        if snapshot is not None:
+            snapshot.follow(storage)
+
+
+mapped.move_observers.append(_before_move)
+
+
 @contextlib.contextmanager
 def guarding_marks() -> Iterator[None]:
     """Take the mark off for the ops that cannot handle one, wherever they are called.
@@ -280,18 +270,3 @@ def _before_resize(storage: Any) -> None:
 _BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(
     torch._C.DispatchKey.BackendSelect
 )
-
-
-def try_lazy_clone(x: torch.Tensor, storage: Any) -> torch.Tensor | None:
-    # NumPy's views write through a pointer that they already have.
-    if not storage.resizable() or (x.is_cpu and storage.is_shared()):
-        return None
-    try:
-        return lazy_clone(x)
-    except RuntimeError:
-        # Its memory is from an allocator that does not allow it, such as pinned memory.
-        return None
-
-
-def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

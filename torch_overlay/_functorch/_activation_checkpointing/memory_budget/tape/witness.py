@@ -10,11 +10,12 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch.utils import _pytree as pytree
 
+from ..storages import is_dense, layout_of
 from . import stacks
 from .ops import generator_of, traits_of, written_by
 from .recorded_op import flattened
 from .recorder import run_as_eager, TransparentMode
-from .values import is_dense, layout_of, mark_of
+from .values import mark_of
 
 
 if TYPE_CHECKING:

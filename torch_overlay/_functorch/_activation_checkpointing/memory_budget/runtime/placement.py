@@ -1,0 +1,258 @@
+"""Decides which weights live on the host. A gradient lives where its weight does.
+
+Nothing moves until nothing else can meet the budget. Then every weight goes, a step is
+measured, and as many come back as that step has left room for.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import weakref
+from collections import deque
+from typing import Any, TYPE_CHECKING
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..graph.sizes import format_bytes
+from ..offload import mapped
+from ..offload.host import Host
+from ..storages import holders_of, is_dense, unobserved
+from ..tape.streaming import Streamer
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator
+
+    from ..device.base import Device
+    from ..offload.mapped import Departure
+
+
+# The share of the room that may hold weights ahead of their use, and the share that may
+# hold gradients on their way to the host.
+_FETCHED_SHARE, _LEAVING_SHARE = 1 / 6, 1 / 24
+# Multiples of it fall evenly between 0 and 1, however many are taken.
+_GOLDEN_RATIO = 0.6180339887498949
+
+
+class Weights(enum.Enum):
+    """Where a run's weights are."""
+
+    ON_DEVICE = enum.auto()
+    # All that could go has gone, and no whole step has been measured since.
+    ON_HOST = enum.auto()
+    # A measured step has decided which of them are where.
+    PLACED = enum.auto()
+
+
+class Placement:
+    """One for a budget and a device, from the first weight that is loaded.
+
+    limit returns the bytes that may be allocated. host_limit is as for Host.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        limit: Callable[[], int],
+        host_limit: Callable[[int], int],
+        weights: WeakIdKeyDictionary,
+    ) -> None:
+        self.device, self.limit = device, limit
+        self.host = Host(device.where, host_limit)
+        self.streamer = Streamer(device, self.make_room)
+        self.state, self._weights = Weights.ON_DEVICE, weights
+        # The bytes to keep free, for what measured steps took beyond their plans.
+        self.reserve = 0
+        # Is called when weights have moved, either way.
+        self.on_move: Callable[[], object] = int
+        # The weights that are on the host, and all else that has been moved there.
+        self._away, self._others = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._leaving = deque["Departure"]()
+
+    @property
+    def room(self) -> int:
+        """The bytes that may be allocated before something has to move."""
+        return self.limit() - self.reserve
+
+    @property
+    def level(self) -> int:
+        now = self.device.in_use()
+        return now.level if now else 0
+
+    @property
+    def has_weights_on_host(self) -> bool:
+        return bool(self._away)
+
+    @property
+    def weight_bytes(self) -> int:
+        """The weights that are on the host."""
+        return _bytes_on_host(self._away)
+
+    @property
+    def state_bytes(self) -> int:
+        """The optimizers' state that is on the host."""
+        return _bytes_on_host(self._others)
+
+    @property
+    def obstacle(self) -> str:
+        """Say why something that should have gone to the host has not, if so."""
+        host = self.host
+        if host.refused:
+            why = f"TORCH_MEMORY_HOST_BUDGET is {format_bytes(host.limit)}"
+            why = f"pinning has failed ({host.failure})" if host.failure else why
+            needed = format_bytes(host.size + host.refused)
+            return (
+                f"more stays on the device because {why}, and the run needs at least "
+                f"{needed} of the host's memory"
+            )
+        if self.state is not Weights.ON_DEVICE and host.limit:
+            if why := mapped.why_not_mapped(host.where):
+                return f"every weight stays on the device, as {why}"
+        return ""
+
+    def lacking(self, size: int) -> int:
+        """Return what has to move before size more bytes are allocated."""
+        return self.level + size - self.room
+
+    def note(self, weights: Iterable[torch.Tensor]) -> None:
+        for x in weights:
+            self._weights[x] = None
+            if mapped.is_on_host(x):
+                self._away[x] = None
+
+    def before_first_batch(self) -> None:
+        """No step has been measured with these sizes. Start from what must fit."""
+        with unobserved():
+            weights = [x for x in self._weights if x.requires_grad and x.is_leaf]
+            coming = [mapped.size_on(self.host.where, x) for x in weights]
+            coming = [size for x, size in zip(weights, coming) if x.grad is None]
+        is_short = self.state is Weights.ON_DEVICE and self.lacking(sum(coming)) > 0
+        if is_short or self.has_weights_on_host:
+            self.move_weights()
+
+    def make_room(self) -> bool:
+        """An op has run out of memory. Return whether anything has been freed."""
+        return (
+            self._finish_leaving(0)
+            or self.move_weights()
+            or self.streamer.fetcher.shrink()
+        )
+
+    def move_weights(self) -> bool:
+        """Move all weights and their gradients, and return whether any has gone."""
+        if not self.host.limit or self.device.has_private_pools():
+            return False
+        size, self.host.refused = 0, 0
+        with self.host.lock, unobserved():
+            for x in [*self._weights]:
+                # Before the move, a copy on write may have to be made.
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    size += mapped.move(x, self.host)
+                if mapped.is_on_host(x):
+                    self._away[x] = None
+                    if (gradient := _own_gradient(x)) is not None:
+                        size += mapped.move(gradient, self.host)
+        if size or self.state is Weights.ON_DEVICE:
+            self.state = Weights.ON_HOST
+            self.streamer.fetcher.limit = int(_FETCHED_SHARE * self.room)
+        if size:
+            self.device.release_cache()
+            self.on_move()
+        return size > 0
+
+    def settle(self, spare: int) -> bool:
+        """Bring back the weights that fit in spare, and return whether any has come."""
+        fetcher, size = self.streamer.fetcher, 0
+        self.state = Weights.PLACED
+        self.streamer.stop()
+        with unobserved():
+            away = [x for x in self._weights if mapped.is_on_host(x)]
+            homes = [mapped.home_of(x.untyped_storage()) for x in away]
+            # What is fetched most comes first, from all over the model, so that the
+            # copies that remain are spread over the step.
+            order = [
+                (-fetcher.counts[weakref.ref(home)], k * _GOLDEN_RATIO % 1, k)
+                for k, home in enumerate(homes)
+            ]
+            del homes
+            for x in (away[k] for _, _, k in sorted(order)):
+                needed = x.untyped_storage().nbytes() + x.nbytes * x.requires_grad
+                if needed <= spare - size and self.bring_back(x):
+                    size += needed
+                    if (gradient := _own_gradient(x)) is not None:
+                        self.bring_back(gradient)
+            self._away = WeakIdKeyDictionary(
+                {x: None for x in away if mapped.is_on_host(x)}
+            )
+        self.host.trim()
+        if size:
+            fetcher.forget()
+            self.on_move()
+        return size > 0
+
+    def move(self, tensors: list[torch.Tensor]) -> int:
+        """Move an optimizer's state, and return the bytes that have gone."""
+        size = sum([mapped.move(x, self.host) for x in tensors])
+        self.track(tensors)
+        return size
+
+    def track(self, tensors: list[torch.Tensor]) -> None:
+        self._others.update((x, None) for x in tensors if mapped.is_on_host(x))
+
+    def bring_back(self, x: torch.Tensor) -> int:
+        if not self.device.has_private_pools():
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return mapped.bring_back(x)
+        return 0
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        """Send each gradient after its weight, as soon as it has been computed."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._finish_leaving, 0)
+            for x in [*self._away]:
+                if x.requires_grad and x.is_leaf:
+                    hook = x.register_post_accumulate_grad_hook(self._after_gradient)
+                    stack.enter_context(hook)
+            yield
+
+    def close(self) -> None:
+        """Bring back all that the device has room for. The rest stays valid there."""
+        self.streamer.stop()
+        self.host.close()
+        with unobserved():
+            weights = [*self._away]
+            gradients = [x.grad for x in weights if x.is_leaf and x.grad is not None]
+            free = self.device.capacity(0)[0] - self.level if self.host.size else 0
+            for x in (*weights, *gradients, *self._others):
+                if mapped.is_on_host(x) and x.untyped_storage().nbytes() < free:
+                    free -= self.bring_back(x)
+
+    def _after_gradient(self, weight: torch.Tensor) -> None:
+        with unobserved():
+            gradient = _own_gradient(weight)
+            if gradient is not None and (new := mapped.depart(gradient, self.host)):
+                self._leaving.append(new.watch())
+        self._finish_leaving(int(_LEAVING_SHARE * self.room))
+
+    def _finish_leaving(self, most: int) -> bool:
+        count = len(self._leaving)
+        while sum([each.size for each in self._leaving]) > most:
+            self._leaving.popleft().finish()
+        return len(self._leaving) < count
+
+
+def _own_gradient(x: torch.Tensor) -> torch.Tensor | None:
+    """One that shares its memory may be in a bucket that another stream reduces."""
+    gradient = x.grad if x.is_leaf else None
+    if gradient is None or gradient.requires_grad or not is_dense(gradient):
+        return None
+    return gradient if holders_of(gradient.untyped_storage()) == 1 else None
+
+
+def _bytes_on_host(tensors: Iterable[torch.Tensor]) -> int:
+    with unobserved():
+        homes: Any = {mapped.home_of(x.untyped_storage()) for x in [*tensors]} - {None}
+    return sum([len(home.bytes) for home in homes])

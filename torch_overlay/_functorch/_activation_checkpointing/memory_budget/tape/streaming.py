@@ -1,0 +1,100 @@
+"""The dispatch mode under which ops run while some tensors live on the host."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, TYPE_CHECKING
+
+import torch
+from torch.utils import flop_counter
+
+from ..offload import fetching, mapped
+from ..rules.known_ops import is_collective
+from ..storages import unobserved
+from . import stacks
+from .ops import traits_of, written_by
+from .recorder import run_as_eager, TransparentMode
+from .values import before_write
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    from ..device.base import Device
+
+
+aten = torch.ops.aten
+_COUNTED = aten.mm, aten.addmm, aten.bmm, aten.convolution, aten.convolution_backward
+
+
+class Streamer(TransparentMode):
+    """Sits below every other mode, so that those see the script's own tensors.
+
+    make_room is called when an op has run out of memory, and says whether it freed any.
+    """
+
+    def __init__(self, device: Device, make_room: Callable[[], bool]) -> None:
+        super().__init__()
+        self._device, self._make_room = device, make_room
+        self.fetcher = fetching.Fetcher(device.where)
+        # The estimated time of the matmuls, for as long as they are counted.
+        self.is_counting, self.seconds = True, 0.0
+
+    @property
+    def is_on(self) -> bool:
+        return stacks.has_mode(self)
+
+    def start(self) -> None:
+        if not self.is_on:
+            stacks.add_mode(self, is_lowest=True)
+            self.fetcher.begin()
+            fetching.active = self.fetcher
+
+    def stop(self) -> None:
+        """Writes go unseen from here on, so no copy may stay."""
+        if self.is_on:
+            stacks.remove_mode(self)
+        self.fetcher.drop()
+        fetching.active = None
+
+    @contextlib.contextmanager
+    def switched(self, is_on: bool) -> Iterator[None]:
+        was_on = self.is_on
+        (self.start if is_on else self.stop)()
+        try:
+            yield
+        finally:
+            (self.start if was_on else self.stop)()
+
+    def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        traits = traits_of(op)
+        if traits.is_view:
+            return op(*args, **kwargs)
+        if traits.written or not traits.may_repeat:
+            # A collective does not say what it writes.
+            is_vague = is_collective(op)
+            self._before_writing(args if is_vague else written_by(traits, args, kwargs))
+            return run_as_eager(op, args, kwargs)
+        while True:
+            try:
+                result = run_as_eager(op, self.fetcher.operands(op, args), kwargs)
+                break
+            except torch.OutOfMemoryError:
+                if traits.is_seeded or not self._make_room():
+                    raise
+        if self.is_counting and op.overloadpacket in _COUNTED:
+            formula = flop_counter.flop_registry[op.overloadpacket]
+            count = formula(*args, **kwargs, out_val=result)
+            self.seconds += self._device.seconds(0, count, args[0].dtype)
+        return result
+
+    def _before_writing(self, tensors: Any) -> None:
+        for x in tensors:
+            if isinstance(x, (list, tuple)):
+                self._before_writing(x)
+            elif isinstance(x, torch.Tensor) and mapped.is_on_host(x):
+                home: Any = mapped.home_of(x.untyped_storage())
+                home.version += 1
+                self.fetcher.drop(home)
+                with unobserved():
+                    before_write(x)
