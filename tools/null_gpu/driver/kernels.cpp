@@ -36,8 +36,10 @@ int __cudaGetKernel(void** out, void* function) {
 }
 int cudaFuncGetAttributes(cudaFuncAttributes* out) {
   *out = {};
-  out->maxThreadsPerBlock = 1024, out->numRegs = 32,
-  out->ptxVersion = out->binaryVersion = 10 * model.major + model.minor;
+  out->maxThreadsPerBlock = 1024, out->numRegs = 32;
+  // PyTorch has no code of its own for 8.9, which runs that of 8.6.
+  int version = 10 * model.major + model.minor;
+  out->ptxVersion = out->binaryVersion = version == 89 ? 86 : version;
   return 0;
 }
 int cuFuncGetAttribute(int* out, int which) {

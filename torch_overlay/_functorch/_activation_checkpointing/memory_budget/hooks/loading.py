@@ -15,6 +15,7 @@ from ..context import is_plain_eager
 from ..heads.borrowed import observing_resizes
 from ..offload import mapped
 from ..offload.host import SMALLEST_PIECE
+from ..runtime.placement import Weights
 from ..storages import is_dense, unobserved
 from ..strict import may_fail
 
@@ -67,16 +68,20 @@ class Loading:
         with may_fail(), unobserved():
             if not is_dense(x) or x.nbytes < SMALLEST_PIECE:
                 return
+            self._largest = max(self._largest, x.nbytes)
             if x.is_meta:
                 self._await(x.nbytes)
                 return
-            self._largest = max(self._largest, x.nbytes)
             last, self._last, self.weights[x] = self._last(), weakref.ref(x), None
             where = (last if x.is_cpu and last is not None else x).device
             if (placement := self._placement_on(where)) is not None:
                 placement.note([x])
-                if placement.lacking(self._largest) > 0:
+                # A loader may hold a tensor twice, as it converts it.
+                size = self._largest * (2 if self._awaited else 1)
+                if placement.lacking(size) > 0:
                     placement.move_weights()
+                elif placement.state is Weights.ON_HOST and last is not None:
+                    placement.move_weights([last])
 
     def _on_registration(self, module: Any, name: str, x: Any) -> None:
         if x is not None and not torch.compiler.is_dynamo_compiling():

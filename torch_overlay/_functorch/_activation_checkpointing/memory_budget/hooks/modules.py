@@ -121,12 +121,16 @@ class ModuleCalls:
                     outermost, function
                 ) if is_outermost else function, False
             is_compiled_inside = any(map(is_compiled, found.modules))
-            if controller.run.stage is Stage.OBSERVE and not is_compiled_inside:
+            # A run that keeps anything on the host has no room to skip a checkpoint.
+            may_skip = not (is_compiled_inside or controller.run.uses_the_host)
+            if controller.run.stage is Stage.OBSERVE and may_skip:
                 function = script.watched(place, function)
         if is_outermost:
             # The budget still has to know of the batch, and of its size.
             outermost(_nothing, *args)
             self.heads.stop_watching()
+        elif controller is not None and controller.eager.tape.is_recording:
+            controller.eager.tape.before_checkpoint()
         self._kept[found.key] = found.name
         return functools.partial(self._run_checkpointed, function), True
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
 
-from ..context import is_in_backward
 from ..storages import is_dense, layout_of, unobserved, view_of
 from .host import CopyStream
 from .mapped import home_of
@@ -23,9 +22,8 @@ if TYPE_CHECKING:
     from .host import Copy
     from .mapped import Home
 
-    # Whether it is in a backward pass, and the last two homes that were read. Two tell
-    # the replay of a block from its backward pass.
-    Place = tuple[bool, Any, Any]
+    # A home, and how often it has been read since the batch began.
+    Place = tuple[Any, int]
 
 
 aten = torch.ops.aten
@@ -59,15 +57,21 @@ class Fetcher:
         self.limit = 0
         self._largest, self._current = 0, self._current_stream()
         self._fetched: dict[Home, _Fetched] = {}
-        self._next: dict[Place, weakref.ref[Home]] = {}
-        self._place: Place = False, None, None
+        self._next: dict[Place, Place] = {}
+        self._place: Place = None, 0
+        self._reads = Counter[Any]()
         # Since forget: how often each home was fetched. Then two totals: the bytes
         # fetched, and those that were not asked for ahead.
         self.counts = Counter[weakref.ref["Home"]]()
         self.fetched_bytes = self.late_bytes = 0
 
     def begin(self) -> None:
-        self._current, self._place = self._current_stream(), (False, None, None)
+        """Only ops on the stream that is current now will be given copies."""
+        self._current = self._current_stream()
+
+    def begin_batch(self) -> None:
+        self._place = None, 0
+        self._reads.clear()
 
     def drop(self, home: Home | None = None) -> None:
         """Drop the copy of a home, or with None every copy."""
@@ -76,7 +80,7 @@ class Fetcher:
                 found.arrival.finish()
 
     def forget(self) -> None:
-        """Weights have moved, so the order is no longer that of the next step."""
+        """More weights have moved, so the order is not that of the next step."""
         self.drop()
         self._next, self._largest = {}, 0
         self.counts.clear()
@@ -115,12 +119,13 @@ class Fetcher:
         return min(self.limit, _LARGEST_PER_WINDOW * self._largest)
 
     def _advance(self, homes: list[Home]) -> None:
-        is_backward = is_in_backward()
         for home in homes:
             self._largest, ref = max(self._largest, len(home.bytes)), weakref.ref(home)
-            if ref != self._place[2]:
-                self._next[self._place] = ref
-                self._place = is_backward, self._place[2], ref
+            if ref is not self._place[0]:
+                self._reads[ref] += 1
+                place = ref, self._reads[ref]
+                self._next[self._place] = place
+                self._place = place
         wanted = dict.fromkeys(homes) | self._coming(homes)
         for home in self._fetched.keys() - wanted.keys():
             self.drop(home)
@@ -130,15 +135,16 @@ class Fetcher:
 
     def _coming(self, homes: list[Home]) -> dict[Home, None]:
         """Return the homes that were read next, as far as the window reaches."""
-        coming, room, place = dict["Home", None](), self._window, self._place
+        coming, room = dict["Home", None](), self._window
+        place: Any = self._place
         for _ in range(_MOST_AHEAD):
-            if (ref := self._next.get(place)) is None or (home := ref()) is None:
+            if (place := self._next.get(place)) is None:
                 break
-            if home not in coming and home not in homes:
+            # A weight that has come back to the device has no home.
+            if (home := place[0]()) and home not in coming and home not in homes:
                 if (room := room - len(home.bytes)) < 0:
                     break
                 coming[home] = None
-            place = place[0], place[2], ref
         return coming
 
     def _fetch(self, home: Home, is_late: bool) -> bool:

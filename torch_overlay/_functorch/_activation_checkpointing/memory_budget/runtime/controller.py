@@ -133,8 +133,10 @@ class BudgetController:
             return
         if run.steps.ends_before_a_batch(recorder.snapshot.has_optimizer):
             self._end_step()
-        if run.placement is not None and not (run.steps.count or run.steps.batches):
-            run.placement.before_first_batch()
+        if run.placement is not None:
+            run.placement.streamer.fetcher.begin_batch()
+            if not (run.steps.count or run.steps.batches):
+                run.placement.before_first_batch()
         if recorder.meter.is_running:
             recorder.flush()
         elif run.is_measuring and not run.steps.batches:
@@ -258,7 +260,8 @@ class BudgetController:
             return run.steps.has_moved_weights
         if placement.state is Weights.ON_HOST:
             spare = self.eager.target(run.limit) - placement.reserve - step.peak.high
-            return placement.settle(spare)
+            # A stretch that is replayed in parts has its weights fetched more often.
+            return placement.settle(spare - run.steps.divided_bytes)
         return False
 
     def _plan(self, limit: Limit) -> bool:

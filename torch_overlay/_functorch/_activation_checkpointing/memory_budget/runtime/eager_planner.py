@@ -8,6 +8,7 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 
+from ..context import is_in_backward
 from ..tape import host_copies
 from ..tape.schedule import LOWEST, Sample
 from ..tape.tape import Tape, TapeObserver
@@ -34,6 +35,8 @@ _MARGIN = 0.01
 # A head is chunked if its logits take this part of the room. An eager loss holds three
 # tensors of that size, and all other activations would lose that memory.
 _LARGE = 1 / 32
+# With less of the room in use, to move it to the host would not save a step.
+_TIGHT = 1 / 4
 _LOWEST_PLAN = EagerPlan()
 
 
@@ -56,10 +59,13 @@ class EagerPlanner(TapeObserver):
         # Of the present batch, and the most of any in this step.
         self._logits = self._most_logits = Logits()
         self._largest_logits = 0
+        self._may_offload_all = True
         self._leaving: list[OffloadedStorage] = []
         # The bytes that the last whole step has dropped, and the total before it ended.
         self.dropped_bytes = self._dropped_before = 0
         run.fallbacks.append(self.use_lowest_plan)
+        if run.placement is not None:
+            run.placement.streamer.make_room = self._make_room
 
     @property
     def plan(self) -> EagerPlan:
@@ -109,9 +115,13 @@ class EagerPlanner(TapeObserver):
             elif run.recorder.meter.is_running and not self.is_in_batch:
                 run.recorder.flush()
         with contextlib.ExitStack() as stack:
-            if (placement := run.placement) is not None:
-                if placement.has_weights_on_host:
-                    stack.enter_context(placement.streamer.switched(True))
+            if (placement := run.placement) and placement.has_weights_on_host:
+                if is_new and placement.state is not Weights.PLACED:
+                    # Loading has left the device as full as it could be.
+                    run.safely(placement.move_weights)
+                if not self.is_in_batch:
+                    placement.streamer.fetcher.begin_batch()
+                stack.enter_context(placement.streamer.switched(True))
             if is_new:
                 stack.enter_context(self._measuring_alone())
             return forward()
@@ -147,6 +157,7 @@ class EagerPlanner(TapeObserver):
                     stack.enter_context(placement.backward())
                 yield
         finally:
+            self._may_offload_all = True
             self._run.safely(self.tape.after_backward)
             if not self._depth:
                 self.end_batch()
@@ -182,8 +193,7 @@ class EagerPlanner(TapeObserver):
     def skips_checkpoints_from_now(self, limit: Limit) -> bool:
         """The tape can take a checkpoint's place if there is room to record it."""
         room = self.target(limit) - self._profile.lowest_peak
-        is_offloading = self._run.offloader and self._run.offloader.host.size
-        if is_offloading or not self.checkpoints.start_skipping(room):
+        if self._run.uses_the_host or not self.checkpoints.start_skipping(room):
             return False
         self._profile = EagerProfile()
         return True
@@ -238,6 +248,12 @@ class EagerPlanner(TapeObserver):
         # To replay a stretch once more would fetch its weights once more.
         holdings.may_join = not placement.has_weights_on_host
         steps.taped_bytes = max(steps.taped_bytes, holdings.held_bytes)
+        if excess == math.inf and placement.has_weights_on_host:
+            gains = [x.full_bytes - x.part_bytes for x in stretches[-2:]]
+            steps.divided_bytes = max([steps.divided_bytes, *gains])
+            # The measured step then shows how many weights may come back.
+            self._offload(excess)
+            return
         if excess == math.inf:
             # No step has been measured. A part's gradients are taken to be of its size.
             passing = max([x.part_bytes for x in stretches], default=0)
@@ -259,11 +275,17 @@ class EagerPlanner(TapeObserver):
 
     def on_shortage(self) -> bool:
         moved = self._run.steps.offloaded_bytes
-        self._offload(math.inf)
+        if self._may_offload_all:
+            # A backward pass would fetch the same tensors again, and fail again.
+            self._may_offload_all = not is_in_backward()
+            self._offload(math.inf)
         self._finish_leaving()
         if self._run.steps.offloaded_bytes > moved or self._run.placement is None:
             return self._run.steps.offloaded_bytes > moved
         return self._move_weights(self._run.placement.make_room)
+
+    def _make_room(self) -> bool:
+        return self.on_shortage() if is_in_backward() else self.tape.make_room()
 
     def _move_weights(self, move: Callable[[], bool]) -> bool:
         offloader = self._run.offloader
@@ -272,9 +294,12 @@ class EagerPlanner(TapeObserver):
     def _start_streaming(self) -> None:
         """The mode stays on until the backward pass has ended."""
         if (placement := self._run.placement) is not None:
-            # A step that moves activations to fit may yet have to move weights.
-            run = self._run
-            may_move = run.stage is Stage.OBSERVE and run.steps.offloaded_bytes
+            # In a step of unknown size, an op that runs out of memory is tried again.
+            may_move = (
+                self._run.stage is Stage.OBSERVE
+                and placement.host.limit
+                and placement.level > _TIGHT * placement.room
+            )
             if placement.has_weights_on_host or may_move:
                 placement.streamer.start()
 

@@ -91,7 +91,8 @@ class OptimizerSteps:
         self, optimizer: Any, step: Any, args: Any, kwargs: Any, state: list[Any]
     ) -> Any:
         placement, part_bytes = self._placement, int(_PART * self._placement.room)
-        spiller = Spiller(self._host, placement.lacking, part_bytes)
+        slack = int(_SLACK * placement.room)
+        spiller = Spiller(self._host, lambda n: placement.lacking(n + slack), part_bytes)
         spiller.note(state)
         closure, loss = kwargs.get("closure", args[1] if len(args) > 1 else None), None
         if not optimizers.may_step_in_parts(optimizer):

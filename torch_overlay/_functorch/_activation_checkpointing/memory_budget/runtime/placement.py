@@ -61,7 +61,7 @@ class Placement:
     ) -> None:
         self.device, self.limit = device, limit
         self.host = Host(device.where, host_limit)
-        self.streamer = Streamer(device, self.make_room)
+        self.streamer = Streamer(device)
         self.state, self._weights = Weights.ON_DEVICE, weights
         # The bytes to keep free, for what measured steps took beyond their plans.
         self.reserve = 0
@@ -140,13 +140,14 @@ class Placement:
             or self.streamer.fetcher.shrink()
         )
 
-    def move_weights(self) -> bool:
-        """Move all weights and their gradients, and return whether any has gone."""
-        if not self.host.limit or self.device.has_private_pools():
+    def move_weights(self, some: list[torch.Tensor] | None = None) -> bool:
+        """Move all weights or some, with their gradients. Say if any has gone."""
+        if not self.host.limit or (not some and self.device.has_private_pools()):
             return False
-        size, self.host.refused = 0, 0
+        size = 0
+        self.host.refused *= bool(some)
         with self.host.lock, unobserved():
-            for x in [*self._weights]:
+            for x in some or [*self._weights]:
                 # Before the move, a copy on write may have to be made.
                 with contextlib.suppress(torch.OutOfMemoryError):
                     size += mapped.move(x, self.host)
@@ -158,7 +159,9 @@ class Placement:
             self.state = Weights.ON_HOST
             self.streamer.fetcher.limit = int(_FETCHED_SHARE * self.room)
         if size:
-            self.device.release_cache()
+            self.streamer.fetcher.forget()
+            if not some:
+                self.device.release_cache()
             self.on_move()
         return size > 0
 
@@ -186,9 +189,8 @@ class Placement:
             self._away = WeakIdKeyDictionary(
                 {x: None for x in away if mapped.is_on_host(x)}
             )
-        self.host.trim()
         if size:
-            fetcher.forget()
+            self.host.trim()
             self.on_move()
         return size > 0
 

@@ -10,6 +10,7 @@ from ..strict import may_fail
 from .limit import Limit
 from .monitor import Monitor
 from .offloading import Offloader
+from .placement import Weights
 from .recorder import StepRecorder
 from .steps import StepCounter
 from .timeline import Timeline
@@ -70,6 +71,10 @@ class RunState:
         return self.stage is not Stage.STEADY
 
     @property
+    def uses_the_host(self) -> bool:
+        return self.placement is not None and self.placement.host.size > 0
+
+    @property
     def unused(self) -> int:
         """What a new plan must leave free, for fragmentation and for past errors."""
         margin = self.limit.margin(self.recorder.snapshot) if self.limit else 0
@@ -108,7 +113,10 @@ class RunState:
 
     def _on_move(self) -> None:
         """What was measured with the weights elsewhere no longer holds."""
-        self.recorder.has_news = self.steps.has_moved_weights = True
+        self.recorder.has_news, placement = True, self.placement
+        # Weights come back between two steps, and leave the order of the others known.
+        has_settled = placement is not None and placement.state is Weights.PLACED
+        self.steps.moved_weights_at = self.steps.count - has_settled
         self.observe()
 
     def _offload_above(self) -> int:

@@ -29,10 +29,12 @@ class StepCounter:
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         self._had_skipped = False
         # Whether uncompiled code has had more than its lowest plan, the most that the
-        # tape has held, and what it has moved to the host.
+        # tape has held, what it has moved to the host, and the most that it has saved
+        # by replaying a stretch a part at a time.
         self.has_kept_more = False
-        self.taped_bytes = self.offloaded_bytes = 0
-        self.has_moved_weights = False
+        self.taped_bytes = self.offloaded_bytes = self.divided_bytes = 0
+        # The count when weights last moved.
+        self.moved_weights_at = -2
 
     def ends_before_a_batch(self, has_optimizer: bool) -> bool:
         will_step = has_optimizer and not self.optimizes_in_backward
@@ -51,8 +53,12 @@ class StepCounter:
     def begin_next(self) -> None:
         self._had_skipped = self.has_skipped
         self.batches, self.calls, self.has_kept_more = 0, [], False
-        self.taped_bytes = self.offloaded_bytes = 0
-        self.has_moved_weights = False
+        self.taped_bytes = self.offloaded_bytes = self.divided_bytes = 0
+
+    @property
+    def has_moved_weights(self) -> bool:
+        """Whether the step that has ended had to learn in what order to fetch them."""
+        return self.count <= self.moved_weights_at + 1
 
     @property
     def ran_faster_plans(self) -> bool:

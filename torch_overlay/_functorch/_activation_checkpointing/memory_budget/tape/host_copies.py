@@ -29,7 +29,9 @@ def offload(stretch: Stretch, host: Host) -> list[OffloadedStorage]:
         return moved[-1]
 
     for activation in stretch.activations:
-        if activation.value.is_temporary and activation.is_sole_holder():
+        # Whoever has marked a value keeps its memory, as a head does its input's.
+        is_own = activation.value.is_temporary and activation.value.mark() is None
+        if is_own and activation.is_sole_holder():
             snapshot, is_intact = activation.value.snapshot(), activation.is_intact
             if (stored := copy(activation.tensors[0])) is not None:
                 activation.drop()

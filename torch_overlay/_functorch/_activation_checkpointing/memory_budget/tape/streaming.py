@@ -12,7 +12,7 @@ from ..offload import fetching, mapped
 from ..rules.known_ops import is_collective
 from ..storages import unobserved
 from . import stacks
-from .ops import traits_of, written_by
+from .ops import generator_of, traits_of, written_by
 from .recorder import run_as_eager, TransparentMode
 from .values import before_write
 
@@ -23,19 +23,18 @@ if TYPE_CHECKING:
     from ..device.base import Device
 
 
-aten = torch.ops.aten
+aten, _is_capturing = torch.ops.aten, torch.cuda.is_current_stream_capturing
 _COUNTED = aten.mm, aten.addmm, aten.bmm, aten.convolution, aten.convolution_backward
 
 
 class Streamer(TransparentMode):
-    """Sits below every other mode, so that those see the script's own tensors.
+    """Sits below every other mode, so that those see the script's own tensors."""
 
-    make_room is called when an op has run out of memory, and says whether it freed any.
-    """
-
-    def __init__(self, device: Device, make_room: Callable[[], bool]) -> None:
+    def __init__(self, device: Device) -> None:
         super().__init__()
-        self._device, self._make_room = device, make_room
+        self._device = device
+        # Is called when an op has run out of memory, and says whether it freed any.
+        self.make_room: Callable[[], bool] = bool
         self.fetcher = fetching.Fetcher(device.where)
         # The estimated time of the matmuls, for as long as they are counted.
         self.is_counting, self.seconds = True, 0.0
@@ -75,13 +74,19 @@ class Streamer(TransparentMode):
             is_vague = is_collective(op)
             self._before_writing(args if is_vague else written_by(traits, args, kwargs))
             return run_as_eager(op, args, kwargs)
+        source = traits.is_seeded and generator_of(op, args, kwargs, self._device.where)
+        # A CUDA graph that is being captured lets nothing read its generator.
+        is_captured = source and source.device.type == "cuda" and _is_capturing()
+        state = source.get_state() if source and not is_captured else None
         while True:
             try:
                 result = run_as_eager(op, self.fetcher.operands(op, args), kwargs)
                 break
             except torch.OutOfMemoryError:
-                if traits.is_seeded or not self._make_room():
+                if not self.make_room():
                     raise
+            if source and state is not None:
+                source.set_state(state)
         if self.is_counting and op.overloadpacket in _COUNTED:
             formula = flop_counter.flop_registry[op.overloadpacket]
             count = formula(*args, **kwargs, out_val=result)

@@ -62,7 +62,7 @@ class Tape:
         self.holdings = Holdings(device)
         self._cutter = Cutter(self._close, self.holdings.release)
         self.recorder = Recorder(device.where, self._cutter, self._may_record)
-        self.recorder.make_room = self._make_room
+        self.recorder.make_room = self.make_room
         self._hooks = self._pack, self._unpack
         # The thread that is in a forward pass, its stream, and whether the mode and the
         # hooks are in force there.
@@ -154,6 +154,11 @@ class Tape:
             self._cut_at_unit()
             self.recorder.has_sharded_weights = outer
 
+    def before_checkpoint(self) -> None:
+        """It counts as an op, whose stretch will hold the inputs that it saves."""
+        self._cutter.cut()
+        self._cutter.open.end += 1
+
     def before_backward(self) -> None:
         """Drop what the script has let go of since, and release unneeded sources."""
         if self._thread is None:
@@ -226,7 +231,7 @@ class Tape:
             self.observer.after_fit(excess)
             self._sample(position)
 
-    def _make_room(self) -> bool:
+    def make_room(self) -> bool:
         """Go to the lowest plan at once, and return whether that has freed anything."""
         holdings = self.holdings
         before = holdings.held_bytes - holdings.dropped_bytes
