@@ -14,7 +14,10 @@ import null_gpu
 import torch
 from check_card.values import CASES, check, largest_error, LOWEST, TOLERANCES
 from torch import nn
-from torch._functorch._activation_checkpointing.memory_budget.offload import host
+from torch._functorch._activation_checkpointing.memory_budget.offload import (
+    host,
+    mapped,
+)
 from torch._functorch._activation_checkpointing.memory_budget.tape import (
     activations,
     recorder,
@@ -107,12 +110,14 @@ def test_an_optimizer_with_parameters_on_two_cards():
         states = [
             optimizer.state[p]["momentum_buffer"] for p in (first.weight, second.weight)
         ]
-        return [each.clone().cpu() for each in states], {x.device.type for x in states}
+        return [each.clone().cpu() for each in states], [
+            *map(mapped.is_on_host, states)
+        ]
 
-    layers, x = [nn.Linear(64, 64) for _ in range(2)], torch.randn(8, 64)
+    layers, x = [nn.Linear(256, 256) for _ in range(2)], torch.randn(8, 256)
     with listening():
-        (want, _), (got, devices) = train(None), train(LOWEST)
-    assert "cpu" in devices
+        (want, _), (got, on_host) = train(None), train(LOWEST)
+    assert on_host == [True, False]
     assert largest_error(got, want) <= TOLERANCES[torch.float32]
 
 

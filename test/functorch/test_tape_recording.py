@@ -16,6 +16,7 @@ from torch.testing._internal.common_utils import (
 
 # Without the patch these are missing, and each test must then fail by itself.
 with contextlib.suppress(ImportError):
+    from torch._functorch._activation_checkpointing.memory_budget import storages
     from torch._functorch._activation_checkpointing.memory_budget.tape import (
         cuts,
         kernel_settings,
@@ -40,7 +41,7 @@ def run_again(stretch):
     made = {value: source.get() for value, source in stretch.sources.items()}
 
     def tensor_for(view):
-        return values.view_of(made[view.value].untyped_storage(), view.layout)
+        return storages.view_of(made[view.value].untyped_storage(), view.layout)
 
     for op in stretch.ops:
         results = op.run(tensor_for, "cpu")

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TYPE_CHECKING
 import null_gpu
 import torch
 from torch._functorch import config
+from torch._functorch._activation_checkpointing.memory_budget.offload import mapped
 
 from .model import LanguageModel, narrow_dtype, Size
 
@@ -26,7 +27,7 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # No run can meet it, so each means goes as far as it can.
 LOWEST = 2**20
 _SMALL, _LONG = Size(3, 64, 96, 16, 64), Size(4, 64, 96, 128, 64)
-_WIDE_HEAD = Size(1, 64, 2048, 8, 64)
+_WIDE, _WIDE_HEAD = Size(2, 256, 96, 1, 64), Size(1, 64, 2048, 8, 64)
 
 
 class Run(NamedTuple):
@@ -67,7 +68,11 @@ def _drops(run: Run) -> object:
 
 def _moves_state(run: Run) -> bool:
     states = run.optimizer.state.values()
-    return any(x.is_cpu for state in states for x in state.values())
+    return any(mapped.is_on_host(x) for state in states for x in state.values())
+
+
+def _moves_weights(run: Run) -> bool:
+    return bool(run.report.host_weights and _moves_state(run))
 
 
 def _moves_activations(run: Run) -> bool:
@@ -97,7 +102,15 @@ CASES = [
         is_narrow=True,
     ),
     Case("Activations on the host", _moves_activations, _LONG, offloads=True),
-    Case("Optimizer state on the host", _moves_state, offloads=True),
+    Case("Weights and their state on the host", _moves_weights, _WIDE, offloads=True),
+    Case(
+        "The same, under autocast and the script's checkpoints",
+        _moves_weights,
+        _WIDE,
+        is_narrow=True,
+        offloads=True,
+        has_checkpoints=True,
+    ),
     Case("A compiled plan", _recomputes, _WIDE_HEAD, steps=2, compiles="default"),
     Case(
         "A compiled plan, under autocast",

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
 import re
 import threading
 import weakref
-from pathlib import Path
 from typing import Any, TYPE_CHECKING
 
 import torch
 
 from . import workspace_formulas
 from .base import AllocationEvent, Device, KernelMemory, Meter, Reading
+from .host_memory import free_and_total, physical_bytes
 
 
 if TYPE_CHECKING:
@@ -40,16 +39,8 @@ class Cpu(Device):
         return 7e10
 
     def capacity(self, in_use: int) -> tuple[int, int]:
-        free = total = _physical_bytes()
-        with contextlib.suppress(OSError, IndexError):
-            text = Path("/proc/meminfo").read_text()
-            free = 1024 * int(re.findall(r"MemAvailable:\s*(\d+)", text)[0])
-        with contextlib.suppress(OSError, ValueError):
-            total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-        # The ranks on one machine share its memory.
-        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        total //= ranks
-        usable = int(_USABLE_SHARE * min(free // ranks + in_use, total))
+        free, total = free_and_total()
+        usable = int(_USABLE_SHARE * min(free + in_use, total))
         return usable - usable % (total // _CAPACITY_STEPS) or usable, total
 
     def new_meter(self) -> Meter:
@@ -57,7 +48,7 @@ class Cpu(Device):
 
     def may_measure(self, size: int, room: float) -> bool:
         has_sysconf = hasattr(os, "sysconf")
-        return size <= room and (not has_sysconf or 2 * size < _physical_bytes())
+        return size <= room and (not has_sysconf or 2 * size < physical_bytes())
 
     def measure_memory(self, run: Callable[[], Any]) -> KernelMemory:
         """No profiler may be running on the calling thread."""
@@ -181,10 +172,6 @@ class CpuMeter(Meter):
             with torch._C._profiler._RecordFunctionFast(name):
                 pass
             torch.autograd._enable_record_function(False)
-
-
-def _physical_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _start_profiler(with_stack: bool = False) -> None:

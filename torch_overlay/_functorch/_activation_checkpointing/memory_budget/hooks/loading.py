@@ -78,7 +78,7 @@ class Loading:
                 placement.note([x])
                 # A loader may hold a tensor twice, as it converts it.
                 size = self._largest * (2 if self._awaited else 1)
-                if placement.lacking(size) > 0:
+                if placement.is_full_for(size):
                     placement.move_weights()
                 elif placement.state is Weights.ON_HOST and last is not None:
                     placement.move_weights([last])
@@ -111,7 +111,7 @@ class Loading:
             kept = {k: options[k] for k in ("dtype", "memory_format") if k in options}
             like = torch.empty_like(x, device="meta", **kept)
             self._largest = max(self._largest, like.nbytes)
-            if placement.lacking(like.nbytes + self._largest) > 0:
+            if placement.is_full_for(like.nbytes + self._largest):
                 if (result := mapped.empty_like(like, placement.host)) is not None:
                     return result.copy_(x)
             return kernel.call_boxed(keys, x, **options)

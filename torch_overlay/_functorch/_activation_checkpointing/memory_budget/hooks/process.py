@@ -37,6 +37,8 @@ from .loading import Loading
 
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from torch import fx
 
     from ..device.base import Device
@@ -154,7 +156,9 @@ def _controller_on(
 def _start_on(device: Device) -> BudgetController:
     global controller
     _controller_hooks.close()
-    placement = _place_on(device) if device.is_accelerator else None
+    placement = _place_on(device) if device.host_bytes_per_second else None
+    if placement is not None:
+        placement.host.set_limit(_host_limit())
     new = BudgetController(budget, device, compiler.tracker, placement)
     _controller_hooks.callback(new.close)
     lazy_tensor.read_observers.append(new.before_read)
@@ -179,10 +183,9 @@ def _place_on(device: Device | None) -> Placement | None:
         _placement.close()
         _placement = None
     if _placement is None and budget and _loading and device:
-        if device.host_bytes_per_second:
-            limit = Limit(budget, device, 0).reserved
-            _placement = Placement(device, lambda: limit, _host_limit, _loading.weights)
-            _placement.note([*_loading.weights])
+        limit = Limit(budget, device, 0).reserved
+        _placement = Placement(device, lambda: limit, _host_limit(), _loading.weights)
+        _placement.note([*_loading.weights])
     return _placement
 
 
@@ -193,9 +196,10 @@ def _budget_bytes() -> float:
     return size * (budget.share or 1)
 
 
-def _host_limit(pinned: int) -> int:
+def _host_limit() -> Callable[[int], int]:
+    """What the host has free changes, as when a model leaves it for the card."""
     setting = parse_host_budget(config.activation_memory_host_budget)
-    return Limit(setting, device_of([]), pinned).asked
+    return lambda pinned: Limit(setting, device_of([]), pinned).asked
 
 
 def _offloader_for(optimizer: Any) -> Offloader | None:

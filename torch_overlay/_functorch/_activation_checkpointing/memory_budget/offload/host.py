@@ -81,9 +81,9 @@ class Host:
 
     def __init__(self, where: torch.device, limit_with: Callable[[int], int]) -> None:
         self.where, self.stream = where, CopyStream(where)
-        self._limit_with, self.limit = limit_with, limit_with(0)
         # The bytes that are pinned, and those that have been refused since the last.
         self.size = self.refused = 0
+        self.set_limit(limit_with)
         # Why the system has refused some, if it has.
         self.failure = ""
         # By size. A copy waits for all the work that is queued before it, so these can
@@ -91,6 +91,9 @@ class Host:
         self._free: dict[int, list[Pinned]] = defaultdict(list)
         # Checkpoints are loaded by several threads.
         self.lock = threading.RLock()
+
+    def set_limit(self, limit_with: Callable[[int], int]) -> None:
+        self._limit_with, self.limit = limit_with, limit_with(self.size)
 
     def take(self, size: int) -> Pinned | None:
         """Return so many bytes, or None if they cannot be had."""
@@ -123,7 +126,7 @@ class Host:
 
     def close(self) -> None:
         """What is still in use will be unpinned when it is given back."""
-        self._limit_with, self.limit = lambda _: 0, 0
+        self.set_limit(lambda _: 0)
         self.trim()
 
     def _pin(self, size: int) -> Pinned | None:

@@ -13,6 +13,7 @@ import weakref
 from typing import Any, TYPE_CHECKING
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..storages import (
     bytes_of,
@@ -40,7 +41,7 @@ move_observers: list[Callable[[torch.UntypedStorage], None]] = []
 
 
 class Home:
-    """The pinned memory of one storage, which keeps this in an attribute."""
+    """The pinned memory of one storage."""
 
     def __init__(self, host: Host, memory: Pinned) -> None:
         self.bytes = memory.bytes
@@ -49,8 +50,15 @@ class Home:
         weakref.finalize(self, host.give_back, [memory]).atexit = False
 
 
+# By the address of the storage, which the weak reference keeps from being reused.
+_homes: dict[int, tuple[Home, StorageWeakRef]] = {}
+# The storages that have outlived their Python objects.
+_orphans: set[int] = set()
+
+
 def home_of(storage: torch.UntypedStorage) -> Home | None:
-    return getattr(storage, "_host_home", None)
+    found = _homes.get(storage._cdata)
+    return found and found[0]
 
 
 def is_on_host(x: torch.Tensor) -> bool:
@@ -134,8 +142,8 @@ def empty_like(like: torch.Tensor, host: Host) -> torch.Tensor | None:
     """Return a tensor of the host's device that has never taken any of its memory."""
     if (home := _new_home(host, like.untyped_storage().nbytes())) is None:
         return None
-    storage: Any = _mapping(home, host.where)
-    storage._host_home = home
+    storage = _mapping(home, host.where)
+    _set_home(storage, home)
     return view_of(storage, layout_of(like))
 
 
@@ -159,6 +167,10 @@ def why_not_mapped(where: torch.device) -> str:
 def _new_home(host: Host, size: int) -> Home | None:
     if not host.limit or why_not_mapped(host.where):
         return None
+    for key in [*_orphans]:
+        if key not in _homes or _homes[key][1].expired():
+            _orphans.discard(key)
+            _homes.pop(key, None)
     memory = host.take(size)
     return memory and Home(host, memory)
 
@@ -185,5 +197,21 @@ def _point(x: torch.Tensor, memory: torch.UntypedStorage, home: Home | None) -> 
     else:
         with torch.inference_mode(x.is_inference()):
             x.data, storage = view_of(memory, layout_of(x)), memory
-    storage._host_home = home
+    _set_home(storage, home)
     return True
+
+
+def _set_home(storage: torch.UntypedStorage, home: Home | None) -> None:
+    if home is None:
+        _homes.pop(storage._cdata, None)
+    else:
+        _homes[storage._cdata] = home, StorageWeakRef(storage)
+        weakref.finalize(storage, _release, storage._cdata).atexit = False
+
+
+def _release(key: int) -> None:
+    """In older releases, Python's collector may end the object of a storage in use."""
+    if key in _homes and torch._C._storage_Use_Count(key) > 1:
+        _orphans.add(key)
+    else:
+        _homes.pop(key, None)

@@ -156,7 +156,8 @@ class StepJudge:
             return False
         if is_lower and excess < held and not placement.has_weights_on_host:
             self._last_excess = excess
-            placement.reserve += more + max(offloader.unused, 0)
+            unused = min(offloader.unused, placement.room - peak.high)
+            placement.reserve += more + max(unused, 0)
         elif placement.state is Weights.PLACED and placement.move_weights():
             placement.reserve += more
         elif not placement.make_room():

@@ -64,7 +64,8 @@ class OptimizerSteps:
         is_placing = new or placement.reserve or optimizer in self._unplaced
         spare = placement.room - max(peak() if is_placing else 0, placement.level)
         is_short = is_placing and spare < _STATE_PER_PARAMETER * new
-        away = [x for x in (*parameters, *state) if mapped.is_on_host(x)]
+        trained = [x for x in parameters if x.grad is not None]
+        away = [x for x in (*trained, *state) if mapped.is_on_host(x)]
         if not (away or is_short) or not _may_move_state(optimizer):
             return step(*args, **kwargs)
         self.crossed_bytes += sum([x.nbytes for x in away])
@@ -92,7 +93,11 @@ class OptimizerSteps:
     ) -> Any:
         placement, part_bytes = self._placement, int(_PART * self._placement.room)
         slack = int(_SLACK * placement.room)
-        spiller = Spiller(self._host, lambda n: placement.lacking(n + slack), part_bytes)
+
+        def lacking(size: int) -> int:
+            return placement.lacking(size + slack)
+
+        spiller = Spiller(self._host, lacking, part_bytes)
         spiller.note(state)
         closure, loss = kwargs.get("closure", args[1] if len(args) > 1 else None), None
         if not optimizers.may_step_in_parts(optimizer):
@@ -112,7 +117,7 @@ class OptimizerSteps:
             size += _STATE_PER_PARAMETER * sum([x.nbytes for x in part]) * bool(size)
             with (
                 optimizers.only(optimizer, part),
-                optimizers.on_device(away if placement.lacking(size) <= 0 else []),
+                optimizers.on_device(away if lacking(size) <= 0 else []),
                 _under(spiller),
             ):
                 step(optimizer)

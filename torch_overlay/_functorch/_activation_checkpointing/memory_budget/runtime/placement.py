@@ -74,7 +74,7 @@ class Placement:
     @property
     def room(self) -> int:
         """The bytes that may be allocated before something has to move."""
-        return self.limit() - self.reserve
+        return max(self.limit() - self.reserve, 0)
 
     @property
     def level(self) -> int:
@@ -115,6 +115,14 @@ class Placement:
     def lacking(self, size: int) -> int:
         """Return what has to move before size more bytes are allocated."""
         return self.level + size - self.room
+
+    def is_full_for(self, size: int) -> bool:
+        """As lacking, but for loading, when free blocks may not be of any use."""
+        now = self.device.in_use()
+        if now is not None and now.level + size <= self.room < now.reserved + size:
+            self.device.release_cache()
+            now = self.device.in_use()
+        return now is not None and now.reserved + size > self.room
 
     def note(self, weights: Iterable[torch.Tensor]) -> None:
         for x in weights:

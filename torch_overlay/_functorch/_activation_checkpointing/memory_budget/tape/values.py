@@ -122,7 +122,7 @@ class Snapshot:
             self.tensor = x.detach()
         elif mapped.home_of(storage) is not None:
             # While any weight is on the host, a mode sees every write.
-            self.tensor, self._original = bytes_of(storage), value.storage
+            self.tensor, self._original = bytes_of(storage), lambda: storage
         elif (clone := try_lazy_clone(x, storage)) is not None:
             self.tensor, self._original, value.is_watched = clone, value.storage, True
         elif is_weight(x):
@@ -143,7 +143,7 @@ class Snapshot:
     def follow(self, storage: torch.UntypedStorage) -> None:
         """storage is about to move, and a lazy clone would keep its old memory."""
         if self._original() is storage and self.tensor is not None:
-            self.tensor = bytes_of(storage)
+            self.tensor, self._original = bytes_of(storage), lambda: storage
 
     def separate(self) -> None:
         """Take a real copy, so that the script's tensor keeps its address."""
