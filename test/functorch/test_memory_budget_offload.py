@@ -5,18 +5,20 @@ import contextlib
 import gc
 import os
 import tempfile
+import unittest
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from host_programs import OPTIMIZERS, train, WIDTH
+from host_programs import Net, OPTIMIZERS, train, WIDTH
 from memory_budget_utils import BudgetTestCase
 from peak_memory_utils import Blocks
 
 import torch
 from torch import nn
 from torch._functorch import config
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -182,6 +184,32 @@ class TestWeightsOnTheHost(BudgetTestCase):
 
     def test_the_script_cannot_tell_under_its_checkpoints(self):
         self.check("sgd", has_checkpoints=True)
+
+    @unittest.skipUnless(torch.distributed.is_available(), "needs distributed")
+    @parametrize("has_views", [False, True])
+    def test_under_ddp(self, has_views):
+        def weights():
+            torch.manual_seed(0)
+            net = Net(has_checkpoints=False)
+            wrapped = DistributedDataParallel(net, gradient_as_bucket_view=has_views)
+            optimizer = OPTIMIZERS["adamw"](net.parameters())
+            for _ in range(3):
+                with wrapped.no_sync():
+                    wrapped(torch.randint(WIDTH, (4,))).backward()
+                wrapped(torch.randint(WIDTH, (4,))).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            return [*net.parameters()]
+
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        self.addCleanup(torch.distributed.destroy_process_group)
+        want = weights()
+        with budget_with_a_host() as places:
+            places.reserve = 4 * LIMIT - 1
+            got = weights()
+            self.assertTrue(all(map(mapped.is_on_host, got)))
+        self.assertEqual(got, want, atol=0, rtol=0)
 
     def test_a_closure_and_hooks_run_once_for_all_parts(self):
         with budget_with_a_host() as places:

@@ -229,6 +229,14 @@ class TestUncompiledScripts(TrainingTestCase):
         run.steps()
         self.assertUsesTheBudget(run)
 
+    def test_ops_after_a_compiled_function_are_recorded_again(self):
+        net, scaled = Blocks(6), torch.compile(lambda x: 2 * x, backend="aot_eager")
+        net.blocks[0].register_forward_pre_hook(lambda _, args: scaled(*args))
+        run = Training(net)
+        run.steps(5)
+        self.assertEqual(run.warnings, [])
+        self.assertGreater(torch.compiler.memory_report().dropped_bytes, BUDGET / 2)
+
     def test_a_large_pass_with_no_backward_is_told(self):
         for steps in (0, 6):
             run = Training(Blocks(2))

@@ -69,9 +69,9 @@ class TestRecording(BudgetTestCase):
 
     def test_no_mark_outlasts_the_guards(self):
         result, _ = recorded(torch.sin, torch.randn(8))
-        self.assertTrue(values.is_marked(result))
+        self.assertTrue(storages.is_marked(result))
         self.guards.close()
-        self.assertFalse(values.is_marked(result))
+        self.assertFalse(storages.is_marked(result))
 
     def test_views_are_not_recorded_and_no_result_is_held(self):
         x = torch.randn(4, 4)
@@ -135,7 +135,7 @@ class TestRecording(BudgetTestCase):
         found = [torch._C._data_address(y.get()) for y in stretch.sources.values()]
         self.assertEqual(found, [address])
         stretch.forget()
-        self.assertFalse(values.is_marked(x))
+        self.assertFalse(storages.is_marked(x))
         self.assertEqual(x.data_ptr(), address)
 
     def test_a_write_through_a_raw_pointer_ends_a_value(self):

@@ -24,7 +24,7 @@ from ..rows import modes
 from ..runtime.call_sizes import Weights
 from ..runtime.state import Stage
 from ..strict import may_fail
-from ..tape import witness
+from ..tape import stacks, witness
 from ..tape.values import guarding_marks
 from .heads import Heads
 
@@ -280,6 +280,12 @@ def pause_for_compiled_code() -> Callable[[], object]:
     for paused in filter(None, (_calls.pause(), _calls.pause_streaming())):
         stack.enter_context(paused)
     return stack.close
+
+
+def after_compiled_code() -> None:
+    """Dynamo has just restored the dispatch keys that it found, with our modes off."""
+    if _calls is not None:
+        stacks.push_modes_again()
 
 
 def inlines_checkpoint(context_fn: object) -> bool:

@@ -91,6 +91,13 @@ class Fetcher:
         self.drop()
         return had_copies
 
+    def give_way(self, lacking: int) -> None:
+        """A pass will lack so many bytes, with the copies that are there now."""
+        held = sum([x.storage.nbytes() for x in self._fetched.values()])
+        if (most := max(held - self._largest - lacking, 0)) < self._window:
+            self.limit = most
+            self.drop()
+
     def operands(self, op: Any, args: Any) -> Any:
         """Return the arguments of an ATen op that writes none of them."""
         homes = {}

@@ -161,7 +161,7 @@ def _register(where: torch.device, memory: torch.Tensor) -> None:
 
 
 def _runtime() -> Any:
-    return torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    return torch.cuda.cudart()
 
 
 def _piece_sizes(size: int) -> Iterator[int]:

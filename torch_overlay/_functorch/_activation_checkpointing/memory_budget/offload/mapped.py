@@ -118,7 +118,7 @@ def depart(x: torch.Tensor, host: Host) -> Departure | None:
         if not (size := size_on(host.where, x)) or not _may_point(x):
             return None
         home = _new_home(host, size)
-        return home and Departure(x, host, home)
+        return Departure(x, host, home) if home else None
 
 
 def move(x: torch.Tensor, host: Host) -> int:
@@ -172,10 +172,10 @@ def _new_home(host: Host, size: int) -> Home | None:
             _orphans.discard(key)
             _homes.pop(key, None)
     memory = host.take(size)
-    return memory and Home(host, memory)
+    return Home(host, memory) if memory else None
 
 
-def _mapping(home: Home, where: torch.device) -> torch.UntypedStorage:
+def _mapping(home: Home, where: torch.device) -> Any:
     return torch._C._construct_storage_from_data_pointer(
         home.bytes.data_ptr(), where, len(home.bytes)
     )

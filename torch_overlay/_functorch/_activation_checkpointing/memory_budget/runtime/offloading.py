@@ -18,6 +18,7 @@ from ..graph.sizes import tensors_in
 from ..heads.ops import is_plain
 from ..offload import saved_tensors
 from .optimizer_steps import OptimizerSteps
+from .placement import Weights
 from .tracker import CallObserver
 
 
@@ -94,14 +95,14 @@ class Offloader(CallObserver):
         self.placement.note(self._parameters[call] if self.is_measuring() else ())
         cost = call.compiled.cost(call.values, call.graph.use)
         # What must go before this pass has to be waited for.
-        self._make_room(cost.forward, args)
+        self._make_room(cost.forward, args, is_certain=True)
         self._finish_leaving()
         # What must go before its backward pass or the next call overlaps with it.
         self._highest_pass = max(self._highest_pass, cost.peak)
         # The eager code between two graphs, such as a last norm, is not known. Once
         # tensors are moving, it is left as much room as any pass takes.
         needed = self._highest_pass + call.held_bytes if self._storages else cost.peak
-        self._make_room(needed, args)
+        self._make_room(needed, args, is_certain=needed == cost.peak)
         leaving = sum(each.size for each in self._leaving)
         self._peak = max(self._peak, self.placement.level - leaving + cost.peak)
         try:
@@ -126,6 +127,7 @@ class Offloader(CallObserver):
             - _incoming(gradients)
         )
         self._peak = max(self._peak, peak)
+        self.placement.streamer.fetcher.give_way(peak - self.placement.room)
         # The call before it comes next, and can be fetched while it runs.
         earlier = [
             *itertools.takewhile(lambda c: c is not call, [*self._tracker.alive])
@@ -155,8 +157,11 @@ class Offloader(CallObserver):
     def _stored_for(self, call: GraphCall) -> list[OffloadedStorage]:
         return [*filter(None, (ref() for ref in self._offloaded.get(call, ())))]
 
-    def _make_room(self, size: int, args: tuple[Any, ...]) -> None:
-        """Start to move the oldest calls' tensors, until size more bytes will fit."""
+    def _make_room(self, size: int, args: tuple[Any, ...], is_certain: bool) -> None:
+        """Start to move the oldest calls' tensors, until size more bytes will fit.
+
+        If that is not enough and the bytes are certain to be needed, weights go too.
+        """
         lacking = self.placement.lacking(size)
         if lacking <= 0 or not self.host.limit or not self.may_move():
             return
@@ -178,6 +183,8 @@ class Offloader(CallObserver):
                 self._leaving += moved
                 self.note_moved(sum(each.size for each in moved))
                 lacking -= sum(each.size for each in moved)
+        if lacking > 0 and is_certain and self.placement.state is Weights.ON_DEVICE:
+            self.placement.move_weights()
 
     def _collect_garbage(self) -> bool:
         had_garbage, self.has_garbage = self.has_garbage, False

@@ -180,7 +180,7 @@ class Placement:
         self.streamer.stop()
         with unobserved():
             away = [x for x in self._weights if mapped.is_on_host(x)]
-            homes = [mapped.home_of(x.untyped_storage()) for x in away]
+            homes: Any = [mapped.home_of(x.untyped_storage()) for x in away]
             # What is fetched most comes first, from all over the model, so that the
             # copies that remain are spread over the step.
             order = [

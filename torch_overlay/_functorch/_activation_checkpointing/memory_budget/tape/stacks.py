@@ -26,6 +26,12 @@ def add_mode(mode: Any, is_lowest: bool = False) -> None:
         _native._push_on_torch_dispatch_stack(each)
 
 
+def push_modes_again() -> None:
+    """The first push is what makes the dispatcher call any mode."""
+    for each in _pop_modes():
+        _native._push_on_torch_dispatch_stack(each)
+
+
 def has_mode(mode: Any) -> bool:
     places = range(_native._len_torch_dispatch_stack())
     return any(_native._get_dispatch_stack_at(k) is mode for k in places)
