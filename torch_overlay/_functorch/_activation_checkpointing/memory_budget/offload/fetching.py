@@ -87,14 +87,14 @@ class Fetcher:
 
     def shrink(self) -> bool:
         """Fetch less ahead from now on, and return whether that has freed anything."""
-        had_copies, self.limit = bool(self._fetched), self._window // 2
+        had_copies, self.limit = bool(self._fetched), self.window // 2
         self.drop()
         return had_copies
 
     def give_way(self, lacking: int) -> None:
         """A pass will lack so many bytes, with the copies that are there now."""
         held = sum([x.storage.nbytes() for x in self._fetched.values()])
-        if (most := max(held - self._largest - lacking, 0)) < self._window:
+        if (most := max(held - self._largest - lacking, 0)) < self.window:
             self.limit = most
             self.drop()
 
@@ -122,7 +122,7 @@ class Fetcher:
         return args
 
     @property
-    def _window(self) -> int:
+    def window(self) -> int:
         return min(self.limit, _LARGEST_PER_WINDOW * self._largest)
 
     def _advance(self, homes: list[Home]) -> None:
@@ -142,7 +142,7 @@ class Fetcher:
 
     def _coming(self, homes: list[Home]) -> dict[Home, None]:
         """Return the homes that were read next, as far as the window reaches."""
-        coming, room = dict["Home", None](), self._window
+        coming, room = dict["Home", None](), self.window
         place: Any = self._place
         for _ in range(_MOST_AHEAD):
             if (place := self._next.get(place)) is None:
@@ -158,7 +158,7 @@ class Fetcher:
         try:
             target = torch.empty_like(home.bytes, device=self._where)
         except torch.OutOfMemoryError:
-            self.limit = self._window // 2
+            self.limit = self.window // 2
             return False
         arrival = self._stream.copy([(target, home.bytes)])
         self._fetched[home] = _Fetched(target.untyped_storage(), arrival)

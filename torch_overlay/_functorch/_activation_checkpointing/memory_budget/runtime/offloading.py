@@ -136,6 +136,7 @@ class Offloader(CallObserver):
         size = sum(each.size for each in coming if each.is_needed_from_host)
         if earlier and earlier[-1].graph is not call.graph:
             peak = max(peak, self.placement.level + self._highest_pass)
+        size += self.placement.streamer.fetcher.window
         if peak + size <= self.placement.room:
             for storage in coming:
                 storage.fetch()
