@@ -1,4 +1,4 @@
-"""Shows a Hugging Face model run out of a card's memory, and then fit in it.
+"""Shows a model that is larger than the card fail to load, and then train on it.
 
 Exits with 1 if either does not happen.
 """
@@ -13,7 +13,7 @@ from benchmarks.cuda_models import Job
 from benchmarks.cuda_training import launch, Outcome, where
 
 
-JOB = Job("llama1b", 7, batch=1, length=8192, lora=True, compile="none", steps=5)
+JOB = Job("llama8b", 6, batch=1, length=8192, lora=True, compile="none", steps=5)
 
 
 def describe(run: Outcome) -> str:
@@ -29,7 +29,7 @@ def main() -> int:
     argparse.ArgumentParser(description=__doc__).parse_args()
     print(f"This runs on {where()}.\n")
     print(
-        f"1. Llama 3.2 1B with random weights and LoRA, not compiled, on {JOB.length} "
+        f"1. Llama 8B with LoRA, whose random weights take 16 GB, on {JOB.length} "
         f"tokens, with the card cut to {JOB.limit} GB.",
         flush=True,
     )

@@ -14,11 +14,11 @@ usage: python3 tools/run.py TASK [ARGUMENTS]
   bench-solver    compare the knapsack solvers
   bench-ablation  time the solver without each of its accelerations
   bench-saved     check that Swin-T and T5-small stay within budget 0.05
-  bench-peak      measure peak and step time against stock budgets and checkpointing
-  bench-runs      train unedited scripts under TORCH_MEMORY_BUDGET and a hard limit
-  bench-libraries the same for TRL, diffusers and others, with no torch.compile
+  bench-libraries train TRL, diffusers and others under a budget and a hard limit
   bench-models    the same for 34 of Hugging Face's architectures, cut small
   bench-cuda      the same for real architectures on a CUDA card
+  bench-cards     train Llamas on cards of 8 to 80 GB
+  bench-trl       train TRL's recipes there, beside their defaults
   bench-peers     compare with checkpoints, Liger, offloading and tiling there
   bench-start     measure how much longer a budget takes to start there
   bench-host      measure the time that the host takes for a step there
@@ -43,11 +43,11 @@ MODULES = {
     "bench-solver": "benchmarks.solver",
     "bench-ablation": "benchmarks.accelerations",
     "bench-saved": "benchmarks.saved",
-    "bench-peak": "benchmarks.peak",
-    "bench-runs": "benchmarks.runs",
     "bench-libraries": "benchmarks.libraries",
     "bench-models": "benchmarks.architectures",
     "bench-cuda": "benchmarks.cuda",
+    "bench-cards": "benchmarks.cards",
+    "bench-trl": "benchmarks.trl_recipes",
     "bench-peers": "benchmarks.peers",
     "bench-start": "benchmarks.start",
     "bench-host": "benchmarks.host_time",
@@ -58,6 +58,8 @@ NO_TESTS = 5
 CUDA_MODULES = (
     "demo_cuda",
     "benchmarks.cuda",
+    "benchmarks.cards",
+    "benchmarks.trl_recipes",
     "benchmarks.peers",
     "benchmarks.start",
     "benchmarks.host_time",

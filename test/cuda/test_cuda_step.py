@@ -18,6 +18,7 @@ from cuda_utils import (
 import null_gpu
 import torch
 from torch import nn
+from torch._functorch import config
 from torch._functorch._activation_checkpointing.memory_budget.runtime.graph import (
     CompiledPlan,
 )
@@ -233,3 +234,26 @@ def test_an_allocator_that_refuses_to_count():
         torch._C, "_accelerator_getDeviceStats", side_effect=refusal
     ):
         train_with_no_statistics()
+
+
+def test_our_own_compile_leaves_off_a_reduction_that_can_be_wrong():
+    settings = torch._inductor.config.triton
+    seen, compile_fx = [], torch._inductor.compile_fx._compile_fx_inner
+
+    def note(*args, **kwargs):
+        seen.append(getattr(settings, "mix_order_reduction", False))
+        return compile_fx(*args, **kwargs)
+
+    with (
+        config.patch(activation_memory_auto_compile=True, enable_autograd_cache=False),
+        mock.patch("torch._inductor.compile_fx._compile_fx_inner", note),
+    ):
+        Training(*blocks(2), 10_000 * MB).steps(1)
+    assert seen and not any(seen)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
+def test_data_parallel_is_told_that_it_saves_nothing():
+    model, x = blocks(2)
+    Training(torch.nn.DataParallel(model), x, 10_000 * MB).steps(2)
+    assert "nn.DataParallel" in str(torch.compiler.memory_report())

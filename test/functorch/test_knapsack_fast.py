@@ -5,7 +5,6 @@ from unittest import mock
 from knapsack_utils import best_by_weight, FAMILIES, instance, solve, SolverTestCase
 
 import torch
-from torch._functorch._activation_checkpointing import knapsack
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -16,7 +15,6 @@ from torch.testing._internal.common_utils import (
 
 # Without the patch these are missing, and each test must then fail by itself.
 with contextlib.suppress(ImportError):
-    from torch._functorch._activation_checkpointing import hirschberg_tensors
     from torch._functorch._activation_checkpointing.solver import (
         hirschberg,
         reductions,
@@ -81,11 +79,6 @@ class TestAccelerations(SolverTestCase):
         with mock.patch.object(hirschberg, "_FIRST_CORE", 10**6):
             self.assertGreater(buffer_bytes(100), 0)
             self.assertLess(buffer_bytes(800), 2 * buffer_bytes(100))
-
-    def test_the_error_has_its_older_path_too(self):
-        self.assertIs(
-            hirschberg_tensors.KnapsackTooHardError, knapsack.KnapsackTooHardError
-        )
 
 
 if __name__ == "__main__":

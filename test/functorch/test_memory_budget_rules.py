@@ -278,6 +278,16 @@ class TestRecomputeRules(BudgetTestCase):
             count(train_step(net, mlp_args(), budget, solver), "exchange"), 0
         )
 
+    @parametrize("budget,solver", PLANS)
+    def test_a_choice_of_indices_is_not_made_again(self, budget, solver):
+        def net(x, weights):
+            scores = x @ weights[0]
+            top, order = scores.topk(16).indices, scores.sort().indices[:, :16]
+            return mlp(scores.gather(1, top) * scores.gather(1, order), weights)
+
+        step = train_step(net, mlp_args(), budget, solver)
+        self.assertEqual((count(step, "topk"), count(step, "sort")), (0, 0))
+
     def test_saves_no_copy_when_less_will_do(self):
         def net(x, weights, buffer):
             return mlp(x, weights) + reads_view_then_updates(x, weights, buffer)

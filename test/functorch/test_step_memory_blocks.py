@@ -211,6 +211,25 @@ class TestAutoCompile(TrainingTestCase):
         self.assertLessEqual(peak, BUDGET)
         self.assertIn("without Inductor, which failed (No working C++", message)
 
+    @slowTest
+    def test_goes_on_if_inductor_fails_on_the_backward_pass(self):
+        from torch._inductor import compile_fx
+
+        def fail_on_backward(*args, **kwargs):
+            if kwargs.get("is_backward"):
+                raise RuntimeError("No kernel")
+            return compile_inner(*args, **kwargs)
+
+        compile_inner = compile_fx._compile_fx_inner
+        with (
+            lenient(),
+            config.patch(activation_memory_auto_compile_backend="inductor"),
+            torch._inductor.config.patch(force_disable_caches=True),
+            mock.patch.object(compile_fx, "_compile_fx_inner", fail_on_backward),
+        ):
+            _, (message,) = self.compare(script(), BUDGET)
+        self.assertIn("without Inductor, which failed", message)
+
     def test_says_how_to_get_a_second_derivative(self):
         run = Training(Blocks(2))
         with self.assertWarnsRegex(UserWarning, "unset TORCH_MEMORY_AUTO_COMPILE"):

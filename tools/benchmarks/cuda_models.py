@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
 
 if TYPE_CHECKING:
@@ -37,8 +38,11 @@ class Job:
     accumulate: int = 1
     varies: bool = False
     steps: int = 6
+    # For TRL: "sft" or "dpo", and whether the weights take 4 bits and the state 8.
+    trainer: str = ""
+    is_quantized: bool = False
     # The peers: a checkpoint around each block, which may keep its input on the host;
-    # Liger's kernels; and its MLP that runs on a part of the sequence at a time.
+    # Liger's kernels; and an MLP that runs on a part of the sequence at a time.
     checkpoints: bool = False
     offload: bool = False
     liger: bool = False
@@ -61,6 +65,7 @@ _CAUSAL = {
     "qwen0.5b": ("Qwen2", 24, 896, 4864, 14, 2, 151936, True),
     "llama1b": ("Llama", 16, 2048, 8192, 32, 8, 128256, True),
     "llama8b": ("Llama", 32, 4096, 14336, 32, 8, 128256, False),
+    "llama70b": ("Llama", 80, 8192, 28672, 64, 8, 128256, False),
 }
 
 
@@ -146,17 +151,24 @@ def _gpt(job: Job) -> Model:
     return Model(gpt, list(gpt.blocks), lambda module, n: module(_tokens(job, n)))
 
 
-def _hugging_face(job: Job) -> Model:
+def transformers() -> Any:
+    """Eager code asks the card whether sequences are packed.
+
+    The null GPU's zeros would say that they are, and bring a dense mask.
+    """
     import transformers as hf
     from transformers import masking_utils
 
     if null_gpu.is_active():
-        # Eager code asks the card whether sequences are packed. The null GPU's zeros
-        # would say that they are, and bring a dense mask.
         find = masking_utils.find_packed_sequence_indices
         masking_utils.find_packed_sequence_indices = lambda ids: (
             find(ids) if torch.compiler.is_compiling() else None
         )
+    return hf
+
+
+def _hugging_face(job: Job) -> Model:
+    hf = transformers()
     if job.model == "bert":
         module = hf.BertForMaskedLM(hf.BertConfig(num_hidden_layers=job.layers or 12))
         blocks = module.bert.encoder.layer
@@ -168,14 +180,10 @@ def _hugging_face(job: Job) -> Model:
         from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
         _apply_liger_kernel_to_instance(module)
-    if job.tiles:
-        from liger_kernel.ops.tiled_mlp import apply_tiled_mlp
-
-        for mlp in (block.mlp for block in blocks):
-            mlp.forward = functools.partial(apply_tiled_mlp, mlp.forward.__func__, mlp)
+    for mlp in (block.mlp for block in blocks) if job.tiles else ():
+        mlp.forward = functools.partial(_in_tiles, mlp.forward)
     if job.checkpoints:
-        # In 2.14.1 a tile's checkpoint fails inside another that is not reentrant.
-        options = {"use_reentrant": job.tiles}
+        options = {"use_reentrant": False}
         module.activation_checkpointing_enable(options, offload=job.offload)
     if job.lora:
         from peft import get_peft_model, LoraConfig
@@ -188,6 +196,15 @@ def _hugging_face(job: Job) -> Model:
         return module(input_ids=tokens, labels=tokens).loss
 
     return Model(module, list(blocks), loss)
+
+
+def _in_tiles(mlp: Callable[..., Any], x: torch.Tensor) -> torch.Tensor:
+    tiles = x.split(2048, 1)
+    return torch.cat([checkpoint(mlp, tile, use_reentrant=False) for tile in tiles], 1)
+
+
+def causal_config(name: str) -> Any:
+    return _config(Job(name, 0))
 
 
 def _config(job: Job) -> Any:

@@ -50,6 +50,7 @@ class Outcome:
     longest: int = 0
     # Of the last step. Only the null GPU counts them.
     matmul_flops: float = 0
+    fetched_bytes: float = 0
     # Of the last step. It means nothing on the null GPU.
     seconds: float = 0
     # The least CPU time that the process took for a step.
@@ -58,6 +59,7 @@ class Outcome:
     report: str = ""
     predicted_peak: int = 0
     recompute_share: float = 0
+    pinned_bytes: int = 0
     # The error with its notes, if the run ran out of memory.
     error: str = ""
 
@@ -79,8 +81,10 @@ def where() -> str:
     return f"a real card, {torch.cuda.get_device_name()}"
 
 
-def launch(job: Job, has_budget: bool, cache: str | None = None) -> Outcome:
-    """cache is a folder for the compile caches, if not the usual one."""
+def launch(
+    job: Job, has_budget: bool, cache: str | None = None, module: str = __spec__.name
+) -> Outcome:
+    """cache is a folder for the compile caches. module is one that calls serve."""
     variables = os.environ | {"TORCH_MEMORY_BUDGET": f"{job.limit}GB" * has_budget}
     variables["TORCH_MEMORY_AUTO_COMPILE"] = str(job.auto_compile)
     if null_gpu.is_active():
@@ -89,7 +93,7 @@ def launch(job: Job, has_budget: bool, cache: str | None = None) -> Outcome:
     if cache is not None:
         variables["TORCHINDUCTOR_CACHE_DIR"] = variables["TRITON_CACHE_DIR"] = cache
         variables["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    command = [sys.executable, "-m", __spec__.name, json.dumps(dataclasses.asdict(job))]
+    command = [sys.executable, "-m", module, json.dumps(dataclasses.asdict(job))]
     done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True)
     return Outcome(**json.loads(done.stdout.splitlines()[-1]))
 
@@ -161,7 +165,7 @@ def train(job: Job, outcome: Outcome) -> None:
     is_planning = bool(os.environ.get("TORCH_MEMORY_BUDGET"))
     for number in range(job.steps):
         torch.cuda.reset_peak_memory_stats()
-        before, start = _matmul_flops(), time.perf_counter()
+        before, start = counts(), time.perf_counter()
         host = time.process_time()
         share = _SHARES[number % len(_SHARES)] if job.varies else 1
         outcome.losses.append(step(int(share * job.length)))
@@ -169,7 +173,8 @@ def train(job: Job, outcome: Outcome) -> None:
         outcome.host_seconds = min(outcome.host_seconds, time.process_time() - host)
         outcome.last_peak = torch.cuda.max_memory_allocated()
         outcome.reserved = max(outcome.reserved, torch.cuda.max_memory_reserved())
-        outcome.matmul_flops = _matmul_flops() - before
+        outcome.matmul_flops = counts().matmul_flops - before.matmul_flops
+        outcome.fetched_bytes = counts().bytes_to_device - before.bytes_to_device
         has_compiled = compiles != (compiles := counters["aot_autograd"]["total"])
         if has_compiled or is_planning:
             outcome.start_seconds = _cpu_seconds() - begun
@@ -182,14 +187,19 @@ def _cpu_seconds() -> float:
     return sum(os.times()[:4])
 
 
-def _matmul_flops() -> float:
-    return null_gpu.counts().matmul_flops if null_gpu.is_active() else 0
+def counts() -> Any:
+    return null_gpu.counts() if null_gpu.is_active() else null_gpu.Counts()
 
 
-def main() -> None:
-    job, outcome = Job(**json.loads(sys.argv[1])), Outcome()
+def limit_card(gigabytes: float) -> None:
     total = torch.cuda.get_device_properties().total_memory
-    torch.cuda.set_per_process_memory_fraction(min(job.limit * 1e9 / total, 1.0))
+    torch.cuda.set_per_process_memory_fraction(min(gigabytes * 1e9 / total, 1.0))
+
+
+def serve(train: Callable[[Job, Outcome], None]) -> None:
+    """Run the job that launch has given this process, and print its outcome."""
+    job, outcome = Job(**json.loads(sys.argv[1])), Outcome()
+    limit_card(job.limit)
     with warnings.catch_warnings(record=True) as caught, contextlib.ExitStack() as own:
         if job.sanitize:
             from .sanitizer import Sanitizer
@@ -204,8 +214,9 @@ def main() -> None:
         report = torch.compiler.memory_report()
         outcome.report, outcome.predicted_peak = str(report), report.predicted_peak or 0
         outcome.recompute_share = report.recompute_share
+        outcome.pinned_bytes = report.pinned_bytes
     print(json.dumps(dataclasses.asdict(outcome)))
 
 
 if __name__ == "__main__":
-    main()
+    serve(train)

@@ -119,6 +119,9 @@ class Survey:
             if self.target.is_checkout or path.startswith("torch/")
         }
         added = list(files)
+        for package in (x.removesuffix("/__init__.py") for x in added):
+            if package not in files and self.original(f"{package}.py") is not None:
+                raise Refusal(f"our package {package} would hide its {package}.py.")
         for path, lines in texts.items():
             files[path] = diff.join_lines(lines, newlines[path])
         return Wanted(release, files, added)

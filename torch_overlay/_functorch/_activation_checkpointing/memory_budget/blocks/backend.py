@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 
 _numbers = itertools.count()
+_EAGER_BACKWARD = "force_non_lazy_backward_lowering"
 
 
 def _traceable(function: Any, name: str) -> Any:
@@ -52,13 +53,20 @@ class AutoBackend:
         if free_unbacked_symbols(tensors_in(values)):
             raise CannotCompile("the size of a tensor depends on data")
         # With donated buffers, a later retain_graph=True would be an error.
-        with config.patch(donated_buffer=False):
+        settings = {"donated_buffer": False}
+        # A failure in the middle of a backward pass could not be made good.
+        settings |= {_EAGER_BACKWARD: True} if hasattr(config, _EAGER_BACKWARD) else {}
+        with config.patch(settings):
             if self.compiler_name == "inductor":
+                from torch._inductor import config as inductor
                 from torch._inductor.compile_fx import compile_fx
 
                 token = must_draw_as_eager.set(True)
                 try:
                     options = {"fallback_random": True}
+                    if hasattr(inductor.triton, "mix_order_reduction"):
+                        # It can leave slices of a gradient unwritten (pytorch#193061).
+                        options["triton.mix_order_reduction"] = False
                     if has_free_symbols(tensors_in(values)):
                         # As on a GPU. On the CPU, channels-last may fail to compile.
                         options["layout_optimization"] = False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import logging
 import threading
 from typing import Any, TYPE_CHECKING
 
@@ -40,6 +41,12 @@ if TYPE_CHECKING:
     Lookup = Callable[[list[torch.Tensor], bool], BudgetController | None]
 
 
+log = logging.getLogger(__name__)
+
+_REPLICAS = (
+    "all that the replicas of nn.DataParallel save stays in memory, on every card; "
+    "DistributedDataParallel has no such limit"
+)
 _calls: ModuleCalls | None = None
 
 
@@ -67,6 +74,7 @@ class ModuleCalls:
         self.heads = Heads(self._roles)
         # The names of the checkpoints that ran as such the last time, by their keys.
         self._kept: dict[object, str] = {}
+        self._unseen: tuple[str, ...] = ()
 
     @property
     def left_alone(self) -> tuple[str, ...]:
@@ -74,7 +82,7 @@ class ModuleCalls:
         kept = dict.fromkeys(
             f"the checkpoint of {name}" for name in self._kept.values()
         )
-        return (*self._compiler.left_alone, *kept)
+        return (*self._compiler.left_alone, *kept, *self._unseen)
 
     def wrap_forward(self, module: nn.Module, forward: Any) -> Any:
         """Return what a call of module runs between its hooks."""
@@ -82,6 +90,8 @@ class ModuleCalls:
         if thread.is_left_alone:
             return forward
         if not thread.is_inside and not is_in_backward():
+            if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
+                self._say_of_replicas()
             is_planned = is_compiled(module) and not _compiles_nothing()
             if is_planned or not _is_on() or _is_traced():
                 return forward
@@ -157,6 +167,11 @@ class ModuleCalls:
         controller = self._present() if fetching.active is not None else None
         placement = controller and controller.run.placement
         return placement.streamer.switched(False) if placement else None
+
+    def _say_of_replicas(self) -> None:
+        if not self._unseen:
+            self._unseen = (_REPLICAS,)
+            log.warning("Under a memory budget, %s.", _REPLICAS)
 
     def _run_outermost(
         self,

@@ -1,8 +1,8 @@
 """What the backward pass may not redo, whatever the memory budget.
 
-It may not run an op that is marked MUST_SAVE or has side effects, nor read an input or
-an output that may have changed since the forward pass. A plan that breaks a rule is
-mended with the fewest extra bytes, found by a minimum cut.
+It may not run an op that is marked MUST_SAVE, has side effects or picks indices, nor
+read an input or an output that may have changed since the forward pass. A plan that
+breaks a rule is mended with the fewest extra bytes, found by a minimum cut.
 """
 
 from __future__ import annotations
@@ -30,6 +30,10 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 
+_CHOICES = (
+    *(aten.topk, aten.sort, aten.argsort, aten.kthvalue, aten.median, aten.mode),
+    *(aten.argmax, aten.argmin, aten.max, aten.min),
+)
 # Finite, so that a cut exists even where a checkpoint region leaves no other way.
 _LAST_RESORT = 1 << 80
 
@@ -191,7 +195,7 @@ def _may_not_rerun(node: fx.Node, may_rerun_collectives: bool) -> bool:
     return any(
         n.meta.get("recompute") == CheckpointPolicy.MUST_SAVE for n in (node, *parts)
     ) or any(
-        _has_side_effects(n, may_rerun_collectives)
+        _has_side_effects(n, may_rerun_collectives) or _is_choice(n)
         for n in (node, *wrapped_nodes(node))
     )
 
@@ -204,6 +208,15 @@ def _has_side_effects(node: fx.Node, may_rerun_collectives: bool) -> bool:
     if is_collective(node.target):
         return not may_rerun_collectives
     return node.target._schema.is_mutable or node.target in UNDECLARED_MUTATIONS
+
+
+def _is_choice(node: fx.Node) -> bool:
+    """Whether it picks indices by floats, which a fused kernel may round otherwise."""
+    if getattr(node.target, "overloadpacket", None) not in _CHOICES:
+        return False
+    given, made = node.all_input_nodes[0].meta["val"], node.meta["val"]
+    indices = made[-1] if isinstance(made, (tuple, list)) else made
+    return bool(given.is_floating_point() and indices.dtype is torch.int64)
 
 
 def _is_tuple(node: fx.Node) -> bool:

@@ -1,0 +1,132 @@
+"""TRL's trainers with their defaults, on padded batches whose lengths vary."""
+
+from __future__ import annotations
+
+import random
+import tempfile
+import time
+from typing import Any, TYPE_CHECKING
+
+import null_gpu
+import torch
+
+from .cuda_models import causal_config, transformers
+from .cuda_training import counts, serve
+
+
+if TYPE_CHECKING:
+    from .cuda_models import Job
+    from .cuda_training import Outcome
+
+
+def _in_four_bits(model: Any) -> Any:
+    """Return what from_pretrained makes of a BitsAndBytesConfig, with no checkpoint."""
+    import bitsandbytes
+    from transformers import BitsAndBytesConfig
+    from transformers.quantizers import AutoHfQuantizer
+
+    bnb: Any = bitsandbytes
+    how = {"compress_statistics": True, "quant_type": "nf4"}
+    for name, old in [*model.named_modules()]:
+        if isinstance(old, torch.nn.Linear) and name != "lm_head":
+            sizes = old.in_features, old.out_features
+            new = bnb.nn.Linear4bit(*sizes, False, torch.bfloat16, device="meta", **how)
+            weight = torch.randn_like(old.weight, device="cuda") / 64
+            packed, state = bnb.functional.quantize_4bit(weight, **how)
+            new.quant_state, new.weight = (
+                state,
+                bnb.nn.Params4bit(
+                    packed, quant_state=state, bnb_quantized=True, module=new, **how
+                ),
+            )
+            model.set_submodule(name, new)
+    for module in model.modules():
+        for name, x in [*module._parameters.items(), *module._buffers.items()]:
+            if x is not None and x.is_meta:
+                made = torch.randn_like(x, device="cuda") / 64
+                is_weight = isinstance(x, torch.nn.Parameter)
+                setattr(module, name, torch.nn.Parameter(made) if is_weight else made)
+    config = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=torch.bfloat16,
+    )
+    model.is_loaded_in_4bit = model.is_quantized = True
+    model.quantization_method, model.config.quantization_config = "bitsandbytes", config
+    model.hf_quantizer = AutoHfQuantizer.from_config(config)
+    return model
+
+
+def _rows(job: Job) -> list[dict[str, str]]:
+    draw = random.Random(0)
+
+    def text(most: int) -> str:
+        return " a" * min(most, 16 + int(draw.lognormvariate(0, 0.7) * most / 3))
+
+    lengths = {"text": job.length}
+    if job.trainer == "dpo":
+        lengths = {"prompt": job.length // 4}
+        lengths |= {"chosen": job.length, "rejected": job.length}
+    return [{name: text(most) for name, most in lengths.items()} for _ in range(200)]
+
+
+def train(job: Job, outcome: Outcome) -> None:
+    import tokenizers
+    import trl.trainer.utils
+    from datasets import Dataset, disable_progress_bars
+    from peft import LoraConfig
+
+    hf = transformers()
+    disable_progress_bars()
+    if null_gpu.is_active():
+        # That path picks rows by a mask, which reads as zeros here.
+        trl.trainer.utils._use_triton = lambda device: False
+    words = tokenizers.models.WordLevel({"<pad>": 0, "<end>": 1, "a": 2}, "a")
+    splitter = tokenizers.Tokenizer(words)
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    with torch.device("meta" if job.is_quantized else "cuda"):
+        model = hf.AutoModelForCausalLM.from_config(
+            causal_config(job.model), dtype=torch.bfloat16
+        )
+    rows, kind = _rows(job), job.trainer.upper()
+    with tempfile.TemporaryDirectory() as folder:
+        settings = getattr(trl, f"{kind}Config")(
+            folder,
+            per_device_train_batch_size=job.batch,
+            per_device_eval_batch_size=job.batch,
+            max_length=job.length,
+            max_steps=job.steps,
+            optim="adamw_8bit" if job.is_quantized else "adamw_torch_fused",
+            eval_strategy="steps",
+            eval_steps=job.steps - 2,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        # The null GPU's second card would make it use DataParallel.
+        settings._n_gpu = 1
+        trainer = getattr(trl, f"{kind}Trainer")(
+            _in_four_bits(model) if job.is_quantized else model,
+            args=settings,
+            train_dataset=Dataset.from_list(rows),
+            eval_dataset=Dataset.from_list(rows[:8]),
+            processing_class=hf.PreTrainedTokenizerFast(
+                tokenizer_object=splitter, pad_token="<pad>", eos_token="<end>"
+            ),
+            peft_config=LoraConfig(
+                r=16,
+                lora_dropout=0.05,
+                target_modules="all-linear",
+                task_type="CAUSAL_LM",
+            ),
+        )
+        start = time.process_time()
+        trainer.train()
+    outcome.cpu_seconds = time.process_time() - start
+    outcome.reserved = torch.cuda.max_memory_reserved()
+    outcome.matmul_flops = counts().matmul_flops
+
+
+if __name__ == "__main__":
+    serve(train)
