@@ -10,7 +10,7 @@ from unittest import mock
 
 from memory_budget_utils import lenient, our_warnings
 from peak_memory_utils import Block, Blocks
-from training_utils import BUDGET, ROWS, Training, TrainingTestCase
+from training_utils import BUDGET, ROWS, Training, TrainingTestCase, update
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,25 @@ with contextlib.suppress(ImportError):
     from torch._functorch._activation_checkpointing.memory_budget import switches
     from torch._functorch._activation_checkpointing.memory_budget.hooks import process
     from torch._functorch._activation_checkpointing.memory_budget.tape import holdings
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        y = F.pad(x + super().forward(x), (0, 1, 0, 1)) / 2
+        return y.mul_(torch.arange(16.0).view(16, 1, 1) / 16)
+
+
+ENCODERS = {
+    "vae": lambda: nn.Sequential(
+        nn.Conv2d(3, 16, 3, padding=1),
+        Residual(nn.GroupNorm(4, 16), nn.SiLU(), nn.Conv2d(16, 16, 1), nn.Dropout()),
+        nn.Conv2d(16, 4, 8, 8),
+    ),
+    "vgg": lambda: nn.Sequential(
+        *(nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(inplace=True)),
+        *(nn.MaxPool2d(2), nn.Conv2d(16, 2, 1), nn.AvgPool2d(2)),
+    ),
+}
 
 
 class Stages(nn.Module):
@@ -236,6 +255,51 @@ class TestUncompiledScripts(TrainingTestCase):
         run.steps(5)
         self.assertEqual(run.warnings, [])
         self.assertGreater(torch.compiler.memory_report().dropped_bytes, BUDGET / 2)
+
+    @parametrize("name", list(ENCODERS))
+    def test_a_frozen_encoder_runs_on_a_few_samples_at_a_time(self, name):
+        def build(_):
+            encoder, net = ENCODERS[name]().eval(), Blocks(1)
+            optimizer = torch.optim.SGD(net.parameters(), 0.01)
+
+            def step():
+                with torch.no_grad():
+                    latents = encoder(torch.randn(32, 3, 64, 64))
+                    # What it has read may be edited before its result is.
+                    encoder[0].weight.mul_(1.01)
+                loss = net(latents.view(-1, 32))
+                loss.backward()
+                return update(net, optimizer, loss)
+
+            return step
+
+        # Its first layer's result takes 8.4 MB.
+        peak, said = self.compare(build, 7 * 10**6, steps=3)
+        self.assertEqual(said, [])
+        self.assertLess(peak, 7 * 10**6)
+
+    @parametrize("is_spelled_twice", [False, True])
+    @parametrize("has_temperature", [False, True])
+    def test_a_contrastive_loss_is_chunked(self, is_spelled_twice, has_temperature):
+        def build(_):
+            towers = nn.ModuleList(nn.Linear(32, 16) for _ in range(2))
+            towers.scale = nn.Parameter(torch.tensor(2.0), has_temperature)
+            optimizer = torch.optim.SGD(towers.parameters(), 0.01)
+
+            def step():
+                a, b = (F.normalize(tower(torch.randn(2048, 32))) for tower in towers)
+                scores, labels = towers.scale * (a @ b.T), torch.arange(len(a))
+                other = towers.scale * (b @ a.T) if is_spelled_twice else scores.T
+                loss = F.cross_entropy(scores, labels) + F.cross_entropy(other, labels)
+                loss.backward()
+                return update(towers, optimizer, loss)
+
+            return step
+
+        # The scores take 16.8 MB.
+        peak, said = self.compare(build, 12 * 10**6, steps=3)
+        self.assertEqual(said, [])
+        self.assertLess(peak, 12 * 10**6)
 
     def test_a_large_pass_with_no_backward_is_told(self):
         for steps in (0, 6):

@@ -14,7 +14,7 @@ CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 # A head makes its rows at least this much wider.
 _WIDENING = 2
 # A matmul that is known only by its shape must widen them more than an MLP does.
-_WIDEST_MLP = 8
+WIDEST_MLP = 8
 
 
 class Parts(NamedTuple):
@@ -43,7 +43,7 @@ class Roles:
             self._seen[module] = None
             if isinstance(module, nn.Embedding):
                 shape = module.embedding_dim, module.num_embeddings
-                self.tables |= {shape} if shape[1] > _WIDEST_MLP * shape[0] else set()
+                self.tables |= {shape} if shape[1] > WIDEST_MLP * shape[0] else set()
         blocks, heads = parts_of(model)
         if not (blocks or heads) and _has_layers(model):
             # The script may call its blocks itself, one by one.

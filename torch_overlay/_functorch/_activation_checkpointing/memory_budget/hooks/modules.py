@@ -223,12 +223,18 @@ class ModuleCalls:
         # If its arguments hide their tensors, those of the calls inside it are sized.
         thread.controller, thread.is_inside = controller, bool(tensors)
         try:
-            run = eager.run_training if is_training else eager.run_inference
-            result = run(kind, tensors, call)
+            if is_training:
+                result = eager.run_training(kind, tensors, call)
+            elif any(x.dim() > 3 for x in weights):
+                sizes = kind, *[x.shape for x in tensors if not x.is_nested]
+                frozen = functools.partial(self.heads.run_frozen, eager, sizes, call)
+                result = eager.run_inference(kind, tensors, frozen)
+            else:
+                result = eager.run_inference(kind, tensors, call)
         finally:
             (thread.controller, thread.is_inside), thread.is_left_alone = before, False
         if is_training and thread.controller is None:
-            self.heads.watch_the_script(eager)
+            self.heads.watch_the_script(eager, result)
         return result
 
     def _wrapped(self, module: nn.Module, forward: Any) -> Any:

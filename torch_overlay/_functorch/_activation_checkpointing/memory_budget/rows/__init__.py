@@ -7,8 +7,10 @@ its ops take the same path, so hooks, custom functions and no_grad need no cases
 
 nodes.py          expressions that can be computed for any range of rows
 rules.py          which ops treat each row alone, and what each of them gives
+columns.py        the transposes of such expressions
 products.py       the matmuls of a head's backward pass, which share one pass
 cross_entropy.py  takes those in the forward pass, where the loss allows it
 tensor.py         the tensor that scripts see
 modes.py          where such tensors begin: in a head, and in a reduction's backward
+samples.py        the same for frozen convolutions, whose rows are a batch's samples
 """

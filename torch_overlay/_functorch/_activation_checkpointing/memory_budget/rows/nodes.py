@@ -81,13 +81,11 @@ class Node:
 
     @property
     def nbytes(self) -> int:
-        return int(self.count * self.sample.shape[1] * self.sample.element_size())
+        return int(self.count * self.sample.shape[1:].numel() * self.sample.itemsize)
 
     def whole(self) -> torch.Tensor:
-        result, run = (
-            self.sample.new_empty(self.count, self.sample.shape[1]),
-            Pass(self),
-        )
+        result = self.sample.new_empty(self.count, *self.sample.shape[1:])
+        run = Pass(self)
         for start, stop in run.chunks():
             result[start:stop] = run.get(self, start, stop)
         return result  # type: ignore[no-any-return]
@@ -140,7 +138,7 @@ class RowOp(Node):
     def __init__(self, op: Any, *args: Any, **kwargs: Any) -> None:
         inputs = [x for x in args if isinstance(x, Node)]
         super().__init__(inputs[0].count, inputs)
-        self.op, self.args, self._kwargs = op, args, kwargs
+        self.op, self.args, self.kwargs = op, args, kwargs
         # For the logarithms of probabilities: what cross_entropy.py has computed.
         self.guess: Any = None
         self.sample = self._call(lambda x: x.sample)
@@ -151,7 +149,7 @@ class RowOp(Node):
     def _call(self, rows_of: Any) -> Any:
         args = [x.tensor if isinstance(x, Held) else x for x in self.args]
         args = [rows_of(x) if isinstance(x, Node) else x for x in args]
-        return self.op(*args, **self._kwargs)
+        return self.op(*args, **self.kwargs)
 
 
 class Run(NamedTuple):

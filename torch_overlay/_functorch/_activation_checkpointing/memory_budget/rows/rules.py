@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import cross_entropy
+from .columns import Columns, terms_of, transposed
 from .nodes import Given, heads_of, Held, Node, Pass, Rearranged, RowOp, Run
 from .products import head_for, key_of, Products
 
@@ -47,14 +48,17 @@ _SMALL_RESULTS = {
     aten.gather.default: 1,
     aten.topk.default: 2,
 }
+_ON_COLUMNS = aten._softmax.default, aten._log_softmax.default, aten.argmax.default
 
 
 def apply(op: Any, args: Any, kwargs: dict[str, Any], trains: bool) -> Any:
-    """Return a Lazy, or real results. trains is whether autograd records the op."""
+    """Return lazy or real results. trains is whether autograd records the op."""
     if op is aten.mm.default:
         return _matmul(*args)
-    if any(isinstance(x, Transposed) for x in args) or not all(map(_is_flat, args[1:])):
+    if not all(map(_is_flat, args[1:])):
         return None
+    if any(isinstance(x, Transposed) for x in args):
+        return _on_transposed(op, args, kwargs, trains)
     if any(isinstance(x, (torch.Tensor, Lazy)) for x in kwargs.values()):
         return None
     if op in (aten.cat.default, aten.stack.default):
@@ -96,6 +100,27 @@ def rearranged(numbers: torch.Tensor, sources: list[Node]) -> Node | None:
 
 def numbers_for(lead: tuple[int, ...], first: int = 0) -> torch.Tensor:
     return torch.arange(first, first + math.prod(lead), device="cpu").view(lead)
+
+
+def _on_transposed(op: Any, args: Any, kwargs: Any, trains: bool) -> Any:
+    """These are the ops of a contrastive loss's second direction, in both passes."""
+    x, *rest = args
+
+    def by_rows(node: Node) -> Lazy:
+        return Lazy(node, (node.count,))
+
+    if op is aten.add.Tensor and {type(x), type(rest[0])} == {Lazy, Transposed}:
+        args = [by_rows(Columns(y.node)) if type(y) is Transposed else y for y in args]
+        return apply(op, args, kwargs, trains)
+    has_tensors = any(isinstance(y, (torch.Tensor, Lazy, Transposed)) for y in rest)
+    if not isinstance(x, Transposed) or has_tensors:
+        return None
+    if op is aten._to_copy.default and "memory_format" not in kwargs:
+        found = apply(op, [by_rows(x.node)], kwargs, trains)
+        return found and Transposed(found.node)
+    if op in _ON_COLUMNS and (node := transposed(x.node)) is not None:
+        return apply(op, [by_rows(node), *rest], kwargs, trains)
+    return None
 
 
 def _is_flat(x: object) -> bool:
@@ -273,6 +298,9 @@ def _product(node: Node, name: str, factor: Any) -> Any:
     dtype, key = node.sample.dtype, key_of(name, factor)
     if not dtype.is_floating_point or (factor is not None and factor.dtype != dtype):
         return None
+    if factor is not None and len(terms := terms_of(node)) > 1:
+        other = "weight" if name == "hidden" else "hidden"
+        return sum(_product(x, other if flag else name, factor) for x, flag in terms)
     if key not in node.products:
         if (head := head_for(heads_of(node), node, key)) is None:
             weight, hidden = (

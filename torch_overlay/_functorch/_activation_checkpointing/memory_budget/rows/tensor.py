@@ -177,7 +177,7 @@ def _by_rows(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     if not lazy or torch.is_inference_mode_enabled():
         return None
-    with as_a_kernel_runs(), _failing_quietly():
+    with as_a_kernel_runs(), failing_quietly():
         described = {id(x): _describe(x) for x in tensors}
         if any(x is None for x in described.values()):
             return None
@@ -187,6 +187,9 @@ def _by_rows(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = rules.apply(op, operands, kwargs, trains)
         if isinstance(result, Lazy):
             return wrap(result)
+        if isinstance(result, Transposed):
+            x = wrap(Lazy(result.node, (result.node.count,)))
+            return x._derived(aten.t.default, (), {}) if type(x) is RowTensor else x.T
         if trains and result is not None and op is not aten.nll_loss_forward.default:
             number = torch._C._autograd._get_sequence_nr() - 1
             reductions[number] = lazy[0].shape, lazy[0]._storage().node.chunk
@@ -195,7 +198,7 @@ def _by_rows(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _failing_quietly() -> Iterator[None]:
+def failing_quietly() -> Iterator[None]:
     """If an op refuses its arguments, it is left to say so of the real ones."""
     try:
         yield

@@ -35,6 +35,8 @@ _MARGIN = 0.01
 # A head is chunked if its logits take this part of the room. An eager loss holds three
 # tensors of that size, and all other activations would lose that memory.
 _LARGE = 1 / 32
+# A layer holds about four tensors of its result's size, so this is the most that fits.
+_TOO_LARGE = 1 / 4
 # With less of the room in use, to move it to the host would not save a step.
 _TIGHT = 1 / 4
 _LOWEST_PLAN = EagerPlan()
@@ -128,12 +130,9 @@ class EagerPlanner(TapeObserver):
 
     def chunk_bytes(self, elements: int, element_size: int) -> int | None:
         """Return how much of a head's logits to make at a time, or None for all."""
-        run, plan = self._run, self.plan
-        room = (
-            run.limit.reserved - fixed_bytes(run.recorder.snapshot) if run.limit else 0
-        )
+        plan, room = self.plan, self._room
         # As a rule, the loss widens the logits to float32.
-        if elements * max(element_size, 4) <= _LARGE * room:
+        if not self.is_large(elements * max(element_size, 4)):
             return None
         if not plan.chunks_heads and elements <= self._largest_logits * plan.reach:
             return None
@@ -142,6 +141,19 @@ class EagerPlanner(TapeObserver):
             self._logits = Logits(count + elements, size + elements * element_size)
             self._most_logits = max(self._most_logits, self._logits)
         return max(int(_LARGE * room), 0)
+
+    def is_large(self, size: int) -> bool:
+        return size > _LARGE * self._room
+
+    def sample_bytes(self, size: int) -> int | None:
+        """Return how much of a frozen layer's result to make at a time, or None."""
+        room = self._room
+        return max(int(_LARGE * room), 0) if size > _TOO_LARGE * room else None
+
+    @property
+    def _room(self) -> int:
+        limit, snapshot = self._run.limit, self._run.recorder.snapshot
+        return limit.reserved - fixed_bytes(snapshot) if limit else 0
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
