@@ -234,3 +234,29 @@ def test_a_copy_that_is_not_waited_for_gives_wrong_values(is_fetch):
 
     with mock.patch.object(host.Copy, "finish", forget_some):
         assert error_with_weights_on_the_host("sgd") > 0
+
+
+@pytest.mark.values
+def test_generating_and_merging_adapters():
+    hf, peft = (pytest.importorskip(name) for name in ("transformers", "peft"))
+
+    def script(budget):
+        torch.compiler.set_memory_budget(budget)
+        torch.manual_seed(0)
+        settings = hf.GPT2Config(vocab_size=512, n_embd=256, n_layer=1, n_head=4)
+        adapters = peft.LoraConfig(init_lora_weights=False, fan_in_fan_out=True)
+        model = peft.get_peft_model(hf.GPT2LMHeadModel(settings).cuda(), adapters)
+        tokens = torch.randint(512, (1, 4), device="cuda")
+        written = model.eval().generate(input_ids=tokens, max_new_tokens=2)
+        merged = model.merge_and_unload()
+        weight = merged.transformer.h[0].attn.c_attn.weight
+        assert mapped.is_on_host(weight) == bool(budget)
+        return [
+            written.float(),
+            merged(tokens).logits.detach(),
+            weight.detach().clone(),
+        ]
+
+    with listening(), config.patch(activation_memory_lazy_outputs=False):
+        want, got = script(None), script(4 * MB)
+    assert largest_error(got, want) == 0

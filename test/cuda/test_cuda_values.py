@@ -167,3 +167,17 @@ def test_a_replayed_empty_tensor_that_a_kernel_had_filled(notices_raw_writes):
     with listening(), patch(values), patch(activations), patch(recorder):
         want, got = gradients(None), gradients(LOWEST)
     assert largest_error(got, want) == (0 if notices_raw_writes else torch.inf)
+
+
+def test_a_frozen_encoder_under_autocast_runs_by_samples():
+    def encoded(budget):
+        torch.compiler.set_memory_budget(budget)
+        with torch.no_grad(), torch.autocast("cuda", torch.float16):
+            return encoder(x)
+
+    layers = nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 8, 1)
+    encoder, x = nn.Sequential(*layers).cuda(), torch.randn(6, 3, 64, 64, device="cuda")
+    with listening():
+        want, got = encoded(None), encoded(LOWEST)
+    assert not got.is_computed
+    assert largest_error([got.float()], [want.float()]) <= TOLERANCES[torch.float16]

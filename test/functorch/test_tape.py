@@ -130,6 +130,16 @@ class TestTape(PeakTestCase):
             peaks.append(peak_of(Taped(forward)(x, keeps).backward))
         self.assertLess(peaks[1], 1.5 * peaks[0])
 
+    def test_a_value_that_passes_between_parts_and_on_to_later_stretches(self):
+        net, x = Blocks(32), torch.randn(256, 32)
+        want, taped = gradients(net, x), Taped(net)
+        loss = taped(x)
+        joined = next(each for each in taped.tape.holdings.stretches if each.joints)
+        # So it is with a mask that this stretch has made, and that every block reads.
+        joined.joined[next(iter(joined.sources))] = joined.start
+        got = torch.autograd.grad(loss, [*net.parameters()])
+        self.assertEqual(got, want, atol=0, rtol=0)
+
     def test_a_graph_that_the_script_lets_go_of_is_freed_at_once(self):
         taped, x = Taped(Blocks(4)), torch.randn(64, 32)
         self.addCleanup(gc.enable)

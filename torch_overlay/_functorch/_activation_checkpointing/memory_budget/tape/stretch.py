@@ -165,8 +165,12 @@ class Stretch:
         ]
 
     def sources_before(self, part: int) -> list[Value]:
-        """Return the values that the parts before that one take from each other."""
-        return [x for x, read in self.joined.items() if self.part_at(read + 1) < part]
+        """Return the values that the parts before that one take from each other.
+
+        One that a later stretch reads too is a source, and so is held in any case.
+        """
+        found = [x for x, read in self.joined.items() if self.part_at(read + 1) < part]
+        return [x for x in found if x not in self.sources]
 
     def forget(self) -> None:
         """Give up replaying. Nothing of it may be dropped."""
