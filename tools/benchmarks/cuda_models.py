@@ -182,9 +182,11 @@ def _hugging_face(job: Job) -> Model:
         _apply_liger_kernel_to_instance(module)
     for mlp in (block.mlp for block in blocks) if job.tiles else ():
         mlp.forward = functools.partial(_in_tiles, mlp.forward)
-    if job.checkpoints:
-        options = {"use_reentrant": False}
-        module.activation_checkpointing_enable(options, offload=job.offload)
+    if job.offload:
+        for block in blocks:
+            block.forward = functools.partial(_with_input_on_host, block.forward)
+    elif job.checkpoints:
+        module.activation_checkpointing_enable({"use_reentrant": False})
     if job.lora:
         from peft import get_peft_model, LoraConfig
 
@@ -196,6 +198,11 @@ def _hugging_face(job: Job) -> Model:
         return module(input_ids=tokens, labels=tokens).loss
 
     return Model(module, list(blocks), loss)
+
+
+def _with_input_on_host(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
 def _in_tiles(mlp: Callable[..., Any], x: torch.Tensor) -> torch.Tensor:

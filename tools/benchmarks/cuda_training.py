@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 # The shares of the longest length that successive batches have, if lengths vary.
 _SHARES = (0.5, 0.25, 0.75, 0.375, 1, 0.625, 0.875, 1, 1, 1)
+# A run goes on until its plans are final, but no longer than this.
+_MOST_STEPS = 16
 
 
 @dataclasses.dataclass
@@ -163,7 +165,9 @@ def train(job: Job, outcome: Outcome) -> None:
         return
     begun, compiles = _cpu_seconds(), -1
     is_planning = bool(os.environ.get("TORCH_MEMORY_BUDGET"))
-    for number in range(job.steps):
+    for number in range(_MOST_STEPS):
+        if number >= job.steps and not is_planning:
+            break
         torch.cuda.reset_peak_memory_stats()
         before, start = counts(), time.perf_counter()
         host = time.process_time()

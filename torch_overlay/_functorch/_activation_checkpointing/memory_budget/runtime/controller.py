@@ -133,10 +133,10 @@ class BudgetController:
             return
         if run.steps.ends_before_a_batch(recorder.snapshot.has_optimizer):
             self._end_step()
-        if run.placement is not None:
-            run.placement.streamer.fetcher.begin_batch()
+        if run.offloader is not None:
+            run.offloader.before_batch()
             if not (run.steps.count or run.steps.batches):
-                run.placement.before_first_batch()
+                run.offloader.placement.before_first_batch()
         if recorder.meter.is_running:
             recorder.flush()
         elif run.is_measuring and not run.steps.batches:

@@ -283,7 +283,11 @@ class EagerPlanner(TapeObserver):
             # The lowest plan was seen to fit, and only the margin is in question.
             return
         if self._offload(excess) > 0 and placement.state is Weights.ON_DEVICE:
-            self._move_weights(placement.move_weights)
+            # That estimate is high. Weights go only if not even one part would fit.
+            needed = 2 * max([x.part_bytes for x in stretches], default=0)
+            needed -= self.tape.open_bytes + sum([x.size for x in self._leaving])
+            if placement.lacking(needed) > 0:
+                self._move_weights(placement.move_weights)
 
     def on_shortage(self) -> bool:
         moved = self._run.steps.offloaded_bytes

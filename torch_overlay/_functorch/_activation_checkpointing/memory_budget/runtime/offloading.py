@@ -141,6 +141,10 @@ class Offloader(CallObserver):
             for storage in coming:
                 storage.fetch()
 
+    def before_batch(self) -> None:
+        self.placement.streamer.fetcher.begin_batch()
+        self._steps.before_batch()
+
     def step(self, optimizer: Any, step: Any, args: Any, kwargs: Any) -> Any:
         """Run an optimizer's step method."""
         if self._is_idle and not self._steps.is_new(optimizer):

@@ -40,11 +40,22 @@ class OptimizerSteps:
         # for want of knowing a step's peak.
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
         self._unplaced: weakref.WeakSet[Any] = weakref.WeakSet()
+        # The state that will come back before the next batch.
+        self._returning: list[weakref.ref[torch.Tensor]] = []
         # The bytes that steps have taken from the host and given back.
         self.crossed_bytes = 0
 
     def is_new(self, optimizer: Any) -> bool:
         return optimizer not in self._seen
+
+    def before_batch(self) -> None:
+        """Among the gradients, state would leave holes that no activation could use."""
+        if self._returning:
+            tensors, self._returning = [ref() for ref in self._returning], []
+            self._placement.device.release_cache()
+            if sum([self._placement.bring_back(x) for x in tensors if x is not None]):
+                self._host.trim()
+                self._placement.on_move()
 
     def step(
         self,
@@ -141,7 +152,8 @@ class OptimizerSteps:
                 spare += placement.move([x])
         for x in away if is_unplaced else ():
             if x.nbytes <= spare:
-                spare -= placement.bring_back(x)
+                spare -= x.nbytes
+                self._returning.append(weakref.ref(x))
         placement.track(state)
 
     def _size(self, tensors: list[torch.Tensor]) -> int:

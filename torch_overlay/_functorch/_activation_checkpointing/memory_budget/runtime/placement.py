@@ -65,7 +65,7 @@ class Placement:
         self.state, self._weights = Weights.ON_DEVICE, weights
         # The bytes to keep free, for what measured steps took beyond their plans.
         self.reserve = 0
-        # Is called when weights have moved, either way.
+        # Is called when weights have moved, or state has come back.
         self.on_move: Callable[[], object] = int
         # The weights that are on the host, and all else that has been moved there.
         self._away, self._others = WeakIdKeyDictionary(), WeakIdKeyDictionary()
