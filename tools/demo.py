@@ -28,12 +28,9 @@ def describe(run: Outcome) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--backend", choices=["aot_eager", "inductor"], default="inductor"
-    )
+    argparse.ArgumentParser(description=__doc__).parse_args()
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    job = Job(parser.parse_args().backend, accelerator.type if accelerator else "cpu")
+    job = Job(device=accelerator.type if accelerator else "cpu")
     if accelerator:
         # Large enough for the allocator's blocks and the libraries not to matter.
         job.width, job.layers, job.batch = 256, 12, 256

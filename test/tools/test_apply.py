@@ -90,6 +90,15 @@ def test_a_file_of_the_users_in_our_place_is_kept(box):
     assert box.snapshot() == before
 
 
+def test_a_module_that_our_package_would_hide_is_named(box):
+    (box.source / "torch_overlay/extra/__init__.py").write_text("")
+    helper = "torch/extra/helper.py"
+    (patch,) = (x for x in box.source.glob("patches/*") if helper in x.read_text())
+    box.edit(patch, helper, f"{helper}\n torch/extra/__init__.py")
+    (box.tree / "torch/extra.py").write_text("theirs\n")
+    assert "would hide its torch/extra.py" in box.refuses("apply")
+
+
 @pytest.mark.parametrize("version", ["2.12.0", "2.10.0"])
 @pytest.mark.parametrize("reapply", [True, False])
 def test_a_reinstall_is_never_undone(box, version, reapply):

@@ -71,15 +71,16 @@ def respond(
         name = f"saved by {call.graph.name}"
         cost = call.compiled.simulated(call.values, call.graph.use)
         parts[name] = parts.get(name, 0) + cost.saved_bytes
-    if run is not None and run.offloader is not None:
-        parts["less what is on the host"] = -run.offloader.activation_bytes
     if controller is not None:
         parts["saved by uncompiled code"] = controller.eager.tape.holdings.held_bytes
-    parts["other tensors"] = max(allocated - sum(parts.values()), 0)
+    # Some of what graphs have saved may be on the host.
+    left = allocated
+    for name, size in parts.items():
+        parts[name] = min(size, left)
+        left -= parts[name]
+    parts["other tensors"] = left
     parts["reserved but free"] = free = reserved - allocated
-    sizes = "; ".join(
-        f"{name}: {format_bytes(abs(n))}" for name, n in parts.items() if n
-    )
+    sizes = "; ".join(f"{name}: {format_bytes(n)}" for name, n in parts.items() if n)
     note = (
         f"{limit.setting} allows {format_bytes(limit.reserved)} on {device.where}, and "
         f"{format_bytes(reserved)} was in use ({sizes or 'nothing'}). "
