@@ -129,6 +129,17 @@ def test_a_larger_batch_takes_the_room_of_the_weights(has_checkpoints):
     assert before < torch.compiler.memory_report().host_weights
 
 
+def test_a_plan_holds_for_the_largest_batch_though_shorter_ones_follow_it():
+    run = training(frozen=LAYERS - 16, budget=1000 * MB).steps(3)
+    failures = torch.cuda.memory_stats()["num_ooms"]
+    for rows in (8192, *[256] * 6, 8000):
+        before = torch.compiler.memory_report().host_weights
+        run.x = torch.randn(rows, WIDTH, device="cuda")
+        run.steps(1)
+    assert (run.warnings, torch.cuda.memory_stats()["num_ooms"]) == ([], failures)
+    assert torch.compiler.memory_report().host_weights == before < WEIGHTS
+
+
 def test_a_compiled_script():
     run = training(frozen=LAYERS - 2)
     for layer in run.model:

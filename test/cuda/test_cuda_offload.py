@@ -105,6 +105,13 @@ def test_a_step_goes_on_if_its_state_cannot_be_fetched():
     assert ballast
 
 
+def test_new_state_goes_to_the_host_if_the_room_for_it_is_lost():
+    run = Training(*heavy(), 1300 * MB)
+    run.optimizer.register_step_pre_hook(lambda *_: limit_card(1100 * MB))
+    run.steps(1)
+    assert any(mapped.is_on_host(x["exp_avg"]) for x in run.optimizer.state.values())
+
+
 def races():
     """The sanitizer cannot see Triton's kernels, so the blocks use aot_eager."""
     # These imports trace every allocation, so other tests must not have them.

@@ -64,6 +64,8 @@ class Fetcher:
         # fetched, and those that were not asked for ahead.
         self.counts = Counter[weakref.ref["Home"]]()
         self.fetched_bytes = self.late_bytes = 0
+        # Since forget: the most that has been on the device ahead of its use.
+        self.highest = 0
 
     def begin(self) -> None:
         """Only ops on the stream that is current now will be given copies."""
@@ -82,7 +84,7 @@ class Fetcher:
     def forget(self) -> None:
         """More weights have moved, so the order is not that of the next step."""
         self.drop()
-        self._next, self._largest = {}, 0
+        self._next, self._largest, self.highest = {}, 0, 0
         self.counts.clear()
 
     def shrink(self) -> bool:
@@ -133,7 +135,9 @@ class Fetcher:
                 place = ref, self._reads[ref]
                 self._next[self._place] = place
                 self._place = place
-        wanted = dict.fromkeys(homes) | self._coming(homes)
+        coming = self._coming(homes)
+        self.highest = max(self.highest, sum([len(home.bytes) for home in coming]))
+        wanted = dict.fromkeys(homes) | coming
         for home in self._fetched.keys() - wanted.keys():
             self.drop(home)
         for home in wanted:

@@ -61,6 +61,9 @@ class CallSizes:
         self._calls[kind] += 1
         return max(self._ratio(kind, self._calls[kind]), 1)
 
+    def forget(self) -> None:
+        self._known = {}
+
     def end_batch(self) -> None:
         self._calls.clear()
 

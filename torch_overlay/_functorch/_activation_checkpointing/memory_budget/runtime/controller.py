@@ -136,7 +136,9 @@ class BudgetController:
         if run.offloader is not None:
             run.offloader.before_batch()
             if not (run.steps.count or run.steps.batches):
-                run.offloader.placement.before_first_batch()
+                run.move_weights_before_a_batch(
+                    run.offloader.placement.before_first_batch
+                )
         if recorder.meter.is_running:
             recorder.flush()
         elif run.is_measuring and not run.steps.batches:
@@ -180,7 +182,7 @@ class BudgetController:
                 self._give_room_back()
         finally:
             self.eager.end_step()
-            run.monitor.judge_pace(run.placement, run.steps.has_moved_weights)
+            run.monitor.judge_pace(run.placement, not run.is_measuring)
             run.steps.begin_next()
             run.monitor.read, run.is_warming_up = None, False
 
@@ -257,6 +259,7 @@ class BudgetController:
         """Bring back those that step has left room for, and say if any has moved."""
         run, placement = self.run, self.run.placement
         if placement is None or run.limit is None or run.steps.has_moved_weights:
+            # The step's judge may just have moved them.
             return run.steps.has_moved_weights
         if placement.state is Weights.ON_HOST:
             spare = self.eager.target(run.limit) - placement.reserve - step.peak.high

@@ -66,6 +66,7 @@ class EagerPlanner(TapeObserver):
         # The bytes that the last whole step has dropped, and the total before it ended.
         self.dropped_bytes = self._dropped_before = 0
         run.fallbacks.append(self.use_lowest_plan)
+        run.on_move = self._on_move
         if run.placement is not None:
             run.placement.streamer.make_room = self._make_room
 
@@ -195,8 +196,6 @@ class EagerPlanner(TapeObserver):
         return True
 
     def end_step(self) -> None:
-        if self._run.steps.has_moved_weights:
-            self._profile, self._planned = EagerProfile(), _LOWEST_PLAN
         self._sizes.end_step(is_measured=False)
         self._has_calls = self._was_lowest = self._was_faster = False
         self._most_logits, total = Logits(), self.tape.holdings.dropped_bytes
@@ -207,14 +206,14 @@ class EagerPlanner(TapeObserver):
         room = self.target(limit) - self._profile.lowest_peak
         if self._run.uses_the_host or not self.checkpoints.start_skipping(room):
             return False
-        self._profile = EagerProfile()
+        self._forget_measurements()
         return True
 
     def restore_checkpoints(self) -> bool:
         """Return whether any had been skipped."""
         if not self.checkpoints.stop_skipping():
             return False
-        self._profile = EagerProfile()
+        self._forget_measurements()
         self._run.observe()
         return True
 
@@ -300,6 +299,17 @@ class EagerPlanner(TapeObserver):
             return self._run.steps.offloaded_bytes > moved
         return self._move_weights(self._run.placement.make_room)
 
+    def _on_move(self, returned: int) -> None:
+        if returned:
+            self._profile.add_fixed(returned)
+        else:
+            self._forget_measurements()
+
+    def _forget_measurements(self) -> None:
+        """The next steps may have smaller batches than those that were measured."""
+        self._profile, self._largest_logits = EagerProfile(), 0
+        self._sizes.forget()
+
     def _make_room(self) -> bool:
         return self.on_shortage() if is_in_backward() else self.tape.make_room()
 
@@ -335,15 +345,18 @@ class EagerPlanner(TapeObserver):
 
     def _before_training(self, kind: object, tensors: list[torch.Tensor]) -> None:
         run = self._run
-        if not self.is_in_batch:
+        if is_first := not self.is_in_batch:
             self._is_planned = False
             self._before_unit()
             self.tape.begin_batch()
         self._awaits_backward = self._has_calls = True
         growth = self._sizes.growth(kind, tensors) * self._sizes.repeats(kind)
-        if growth > self.plan.reach and run.placement is not None:
-            if run.placement.has_weights_on_host:
-                run.placement.move_weights()
+        placement = run.placement
+        if growth > self.plan.reach and placement and placement.has_weights_on_host:
+            if is_first:
+                run.move_weights_before_a_batch(placement.move_weights)
+            else:
+                placement.move_weights()
         if growth > self.plan.reach and run.stage is not Stage.OBSERVE:
             run.observe()
             self.tape.holdings.allowance = LOWEST

@@ -69,6 +69,13 @@ class EagerProfile:
                 self._plain_peak = max(self._plain_peak, plain)
             self.lowest_peak = max(self.lowest_peak, peak)
 
+    def add_fixed(self, size: int) -> None:
+        """So many more bytes are in memory throughout a step from now on."""
+        self._peaks = {k: (x, peak + size) for k, (x, peak) in self._peaks.items()}
+        self.eager_peak += size * bool(self.eager_peak)
+        self._plain_peak += size * bool(self._plain_peak)
+        self.lowest_peak += size
+
     def plan(self, limit: int, fixed: int) -> EagerPlan:
         """fixed is the part of a step's memory that does not grow with its batch."""
         if self.eager_peak > limit:

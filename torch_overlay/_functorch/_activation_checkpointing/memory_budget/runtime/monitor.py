@@ -8,7 +8,6 @@ import warnings
 from typing import Any, TYPE_CHECKING
 
 from ..graph.sizes import format_bytes
-from .placement import Weights
 
 
 if TYPE_CHECKING:
@@ -87,14 +86,14 @@ class Monitor:
                 f"recomputed. Use a smaller batch for it.",
             )
 
-    def judge_pace(self, placement: Placement | None, has_moved: bool) -> None:
+    def judge_pace(self, placement: Placement | None, is_steady: bool) -> None:
         """Say once if a step's weights take longer to fetch than its matmuls to run."""
         if placement is None or self._limit is None:
             return
-        streamer, is_placed = placement.streamer, placement.state is Weights.PLACED
+        streamer = placement.streamer
         size, seconds = streamer.fetcher.fetched_bytes, streamer.seconds
         streamer.fetcher.fetched_bytes, streamer.seconds = 0, 0
-        if not (is_placed and seconds and streamer.is_counting) or has_moved:
+        if not (is_steady and seconds and streamer.is_counting):
             return
         streamer.is_counting = False
         if (ratio := size / self._device.host_bytes_per_second / seconds) > _SLOW_LINK:

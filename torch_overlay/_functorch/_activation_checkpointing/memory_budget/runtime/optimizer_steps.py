@@ -53,9 +53,10 @@ class OptimizerSteps:
         if self._returning:
             tensors, self._returning = [ref() for ref in self._returning], []
             self._placement.device.release_cache()
-            if sum([self._placement.bring_back(x) for x in tensors if x is not None]):
+            alive = [x for x in tensors if x is not None]
+            if size := sum(map(self._placement.bring_back, alive)):
                 self._host.trim()
-                self._placement.on_move()
+                self._placement.on_move(size)
 
     def step(
         self,

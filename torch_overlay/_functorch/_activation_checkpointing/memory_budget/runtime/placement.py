@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import sys
 import weakref
 from collections import deque
 from typing import Any, TYPE_CHECKING
@@ -65,11 +66,13 @@ class Placement:
         self.state, self._weights = Weights.ON_DEVICE, weights
         # The bytes to keep free, for what measured steps took beyond their plans.
         self.reserve = 0
-        # Is called when weights have moved, or state has come back.
-        self.on_move: Callable[[], object] = int
+        # Is given the bytes that have come back, or 0 when weights have gone.
+        self.on_move: Callable[[int], object] = int
         # The weights that are on the host, and all else that has been moved there.
         self._away, self._others = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._leaving = deque["Departure"]()
+        # The bytes that came back the last time, and the most that may the next time.
+        self._returned, self._most_returned = 0, sys.maxsize
 
     @property
     def room(self) -> int:
@@ -142,6 +145,9 @@ class Placement:
 
     def make_room(self) -> bool:
         """An op has run out of memory. Return whether anything has been freed."""
+        if self.state is Weights.PLACED:
+            # It may be in a call that no step measures, such as an evaluation's.
+            self._most_returned = self._returned // 2
         return (
             self._finish_leaving(0)
             or self.move_weights()
@@ -170,13 +176,15 @@ class Placement:
             self.streamer.fetcher.forget()
             if not some:
                 self.device.release_cache()
-            self.on_move()
+            self.on_move(0)
         return size > 0
 
     def settle(self, spare: int) -> bool:
         """Bring back the weights that fit in spare, and return whether any has come."""
         fetcher, size = self.streamer.fetcher, 0
-        self.state = Weights.PLACED
+        # A step that had to learn the order of the weights has fetched less ahead.
+        unused = max(fetcher.window - fetcher.highest, 0)
+        self.state, spare = Weights.PLACED, min(spare - unused, self._most_returned)
         self.streamer.stop()
         with unobserved():
             away = [x for x in self._weights if mapped.is_on_host(x)]
@@ -197,9 +205,10 @@ class Placement:
             self._away = WeakIdKeyDictionary(
                 {x: None for x in away if mapped.is_on_host(x)}
             )
+        self._returned = size
         if size:
             self.host.trim()
-            self.on_move()
+            self.on_move(size + unused)
         return size > 0
 
     def move(self, tensors: list[torch.Tensor]) -> int:

@@ -10,7 +10,6 @@ from ..strict import may_fail
 from .limit import Limit
 from .monitor import Monitor
 from .offloading import Offloader
-from .placement import Weights
 from .recorder import StepRecorder
 from .steps import StepCounter
 from .timeline import Timeline
@@ -63,6 +62,8 @@ class RunState:
         # Of the present step. On an accelerator, one that compiles or tunes is not
         # like the others.
         self.is_warming_up = True
+        # As for a placement.
+        self.on_move: Callable[[int], object] = int
         # Each of these takes back some faster plans, when planning has failed.
         self.fallbacks: list[Callable[[], None]] = []
 
@@ -91,6 +92,13 @@ class RunState:
             self.observe()
             self.stage = Stage.VERIFY
 
+    def move_weights_before_a_batch(self, move: Callable[[], object]) -> None:
+        """Measure the step from here on, since this batch may be the largest."""
+        move()
+        if self.steps.has_moved_weights:
+            self.steps.has_moved_weights = False
+            self.recorder.start()
+
     def retreat(self, excess: int) -> None:
         """Go back to the lowest plans. The next ones take excess bytes less."""
         self.penalty += excess
@@ -111,12 +119,10 @@ class RunState:
             f"a step could not be measured or planned ({why})"
         )
 
-    def _on_move(self) -> None:
-        """What was measured with the weights elsewhere no longer holds."""
-        self.recorder.has_news, placement = True, self.placement
-        # Weights come back between two steps, and leave the order of the others known.
-        has_settled = placement is not None and placement.state is Weights.PLACED
-        self.steps.moved_weights_at = self.steps.count - has_settled
+    def _on_move(self, returned: int) -> None:
+        self.recorder.has_news = True
+        self.steps.has_moved_weights |= not returned
+        self.on_move(returned)
         self.observe()
 
     def _offload_above(self) -> int:

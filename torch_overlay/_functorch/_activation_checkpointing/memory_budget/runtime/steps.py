@@ -33,8 +33,8 @@ class StepCounter:
         # by replaying a stretch a part at a time.
         self.has_kept_more = False
         self.taped_bytes = self.offloaded_bytes = self.divided_bytes = 0
-        # The count when weights last moved.
-        self.moved_weights_at = -2
+        # Whether weights have gone to the host since the step began to be measured.
+        self.has_moved_weights = False
 
     def ends_before_a_batch(self, has_optimizer: bool) -> bool:
         will_step = has_optimizer and not self.optimizes_in_backward
@@ -52,13 +52,9 @@ class StepCounter:
 
     def begin_next(self) -> None:
         self._had_skipped = self.has_skipped
-        self.batches, self.calls, self.has_kept_more = 0, [], False
+        self.batches, self.calls = 0, []
+        self.has_kept_more = self.has_moved_weights = False
         self.taped_bytes = self.offloaded_bytes = self.divided_bytes = 0
-
-    @property
-    def has_moved_weights(self) -> bool:
-        """Whether the step that has ended had to learn in what order to fetch them."""
-        return self.count <= self.moved_weights_at + 1
 
     @property
     def ran_faster_plans(self) -> bool:

@@ -38,11 +38,13 @@ class Spiller(TransparentMode):
         where = self._host.where
         self._results += [weakref.ref(x) for x in tensors if mapped.size_on(where, x)]
 
-    def make_room(self, size: int) -> None:
-        excess = self._lacking(size)
-        while excess > 0 and self._results:
+    def _move(self, size: float) -> bool:
+        """Move so many bytes, and return whether any have gone."""
+        moved = 0
+        while moved < size and self._results:
             if (x := self._results.popleft()()) is not None:
-                excess -= mapped.move(x, self._host)
+                moved += mapped.move(x, self._host)
+        return moved > 0
 
     def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         traits = traits_of(op)
@@ -62,8 +64,15 @@ class Spiller(TransparentMode):
         # As a rule the results are as large as the first argument, or twice if wider.
         size = sum([x.nbytes for x in tensors_in(args[:1]) if is_dense(x)])
         if size >= SMALLEST_PIECE:
-            self.make_room(2 * size)
-        result = run_as_eager(op, args, kwargs)
+            self._move(self._lacking(2 * size))
+        traits = traits_of(op)
+        try:
+            result = run_as_eager(op, args, kwargs)
+        except torch.OutOfMemoryError:
+            # The room that there was has been lost to fragmentation.
+            if traits.written or traits.is_seeded or not self._move(4 * size + 1):
+                raise
+            return self._run(op, args, kwargs)
         self.note(tensors_in(result))
         return result
 
