@@ -36,9 +36,8 @@ ROWS, LIMIT, CPU = 2048, 1 << 20, torch.device("cpu")
 @contextlib.contextmanager
 def full_device(host_limit=1 << 30):
     """Yield an offloader whose device is always over its limit."""
-    device = SimpleNamespace(
-        where=CPU, in_use=lambda: SimpleNamespace(level=100 * LIMIT)
-    )
+    full = SimpleNamespace(level=100 * LIMIT)
+    device = SimpleNamespace(where=CPU, in_use=lambda: full, has_private_pools=bool)
     calls = tracker.CallTracker()
     places = placement.Placement(
         device, lambda: LIMIT, lambda _: host_limit, WeakIdKeyDictionary()
