@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 _SHARES = (0.5, 0.25, 0.75, 0.375, 1, 0.625, 0.875, 1, 1, 1)
 # A run goes on until its plans are final, but no longer than this.
 _MOST_STEPS = 16
+_PAGE = 20 << 20
 
 
 @dataclasses.dataclass
@@ -196,8 +197,10 @@ def counts() -> Any:
 
 
 def limit_card(gigabytes: float) -> None:
+    """The allocator may pass its limit by a page, which a card would not allow."""
+    size = gigabytes * 1e9 - _PAGE
     total = torch.cuda.get_device_properties().total_memory
-    torch.cuda.set_per_process_memory_fraction(min(gigabytes * 1e9 / total, 1.0))
+    torch.cuda.set_per_process_memory_fraction(min(size / total, 1.0))
 
 
 def serve(train: Callable[[Job, Outcome], None]) -> None:
