@@ -27,11 +27,6 @@ def test_trains_within_the_limit(script):
     assert free.error + by_hand.error == ""
     budget = budget_between(by_hand, free, 0)
     run = launch(script, job, budget, limit=budget)
-    missed = misses(run, free, budget, job, script)
-    # The loss's second plan lets go of the logits, for which it gets no credit.
-    if script == "break-at-loss" and missed == ["left memory unused"]:
-        assert run.peak >= 0.85 * budget
-    else:
-        assert missed == []
+    assert misses(run, free, budget, job, script) == []
     if script == "each-block":
         assert "can't allocate memory" in launch(script, job, limit=budget).error

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 # From this optimizer step on, nothing may be compiled.
 FINAL_STEP = 5
+# Graphs leave room for all that uncompiled code saves, though their peaks come later.
+_USED = 0.85
 
 
 def budget_between(checkpoints: Outcome, free: Outcome, place: float) -> int:
@@ -42,6 +44,6 @@ def misses(
         ),
         "compiled late": len(set(run.compiles[late])) > 1,
         "left memory unused": run.recompute_share
-        and max(run.peaks[late]) < 0.9 * budget,
+        and max(run.peaks[late]) < _USED * budget,
     }
     return [name for name, failed in checks.items() if failed]

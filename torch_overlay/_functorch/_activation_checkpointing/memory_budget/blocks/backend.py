@@ -9,6 +9,7 @@ from typing import Any, TYPE_CHECKING
 import torch
 
 from .... import config
+from ..context import is_in_backward
 from ..graph.sizes import tensors_in
 from ..rules.random_ops import must_draw_as_eager
 from ..runtime.recompile import copy_of
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 
 
 _numbers = itertools.count()
-_EAGER_BACKWARD = "force_non_lazy_backward_lowering"
 
 
 def _traceable(function: Any, name: str) -> Any:
@@ -53,10 +53,7 @@ class AutoBackend:
         if free_unbacked_symbols(tensors_in(values)):
             raise CannotCompile("the size of a tensor depends on data")
         # With donated buffers, a later retain_graph=True would be an error.
-        settings = {"donated_buffer": False}
-        # A failure in the middle of a backward pass could not be made good.
-        settings |= {_EAGER_BACKWARD: True} if hasattr(config, _EAGER_BACKWARD) else {}
-        with config.patch(settings):
+        with config.patch(donated_buffer=False):
             if self.compiler_name == "inductor":
                 from torch._inductor import config as inductor
                 from torch._inductor.compile_fx import compile_fx
@@ -70,22 +67,38 @@ class AutoBackend:
                     if has_free_symbols(tensors_in(values)):
                         # As on a GPU. On the CPU, channels-last may fail to compile.
                         options["layout_optimization"] = False
-                    return compile_fx(copy_of(module), inputs, config_patches=options)
+                    return compile_fx(copy_of(module), inputs, self._lower, options)
                 except (exc.RestartAnalysis, Warning):
                     raise
                 except Exception as error:
                     if is_strict():
                         raise
-                    self.compiler_name = "aot_eager"
-                    self._warn(
-                        "inductor",
-                        f"goes on without Inductor, which failed "
-                        f"({first_line(error)}). Memory is still saved, but no "
-                        f"kernels are fused.",
-                    )
+                    self._give_up_inductor(error)
                 finally:
                     must_draw_as_eager.reset(token)
             return lookup_backend(self.compiler_name)(module, inputs)
+
+    def _lower(self, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        """A backward graph is compiled as it is first run, when it has to work."""
+        from torch._functorch._aot_autograd.utils import make_boxed_func
+        from torch._inductor.compile_fx import compile_fx_inner
+
+        if not is_in_backward() or is_strict():
+            return compile_fx_inner(module, *args, **kwargs)
+        unchanged = copy_of(module)
+        try:
+            return compile_fx_inner(module, *args, **kwargs)
+        except Exception as error:
+            self._give_up_inductor(error)
+            return make_boxed_func(unchanged.forward)
+
+    def _give_up_inductor(self, error: Exception) -> None:
+        self.compiler_name = "aot_eager"
+        self._warn(
+            "inductor",
+            f"goes on without Inductor, which failed ({first_line(error)}). Memory is "
+            f"still saved, but no kernels are fused.",
+        )
 
 
 class CompiledFunction:

@@ -29,7 +29,7 @@ _MOST_REMEMBERED = 4096
 
 class _Thread(threading.local):
     is_in_head = False
-    # What sees the script's own ops, from the end of a call to its backward pass.
+    # What sees the script's own ops, from a call to its backward pass.
     mode: modes.HeadMode | None = None
 
 
@@ -38,6 +38,8 @@ class Heads:
 
     def __init__(self, roles: Roles) -> None:
         self._roles, self._thread = roles, _Thread()
+        # Whether a matmul that is no head's module has had a lazy result.
+        self._has_unnamed = False
         # The shapes of the arguments of frozen calls that had no need of chunks.
         self._small: set[object] = set()
 
@@ -49,7 +51,9 @@ class Heads:
             and _may_chunk()
             and (saved_tensors_hooks() is None or eager.tape.has_hooks_on_top)
         ):
-            return modes.lazy_logits(eager.chunk_bytes, op, args, kwargs)
+            result = modes.lazy_logits(eager.chunk_bytes, op, args, kwargs)
+            self._has_unnamed |= result is not None and not self._thread.is_in_head
+            return result
         return None
 
     def run(
@@ -79,6 +83,15 @@ class Heads:
             self._small.add(key)
         return result
 
+    def watch_the_call(self, eager: EagerPlanner) -> None:
+        """A model may have room to run without the tape, but none for its logits."""
+        if (
+            self._has_unnamed
+            and eager.plan.chunks_heads
+            and not eager.tape.is_recording
+        ):
+            self._watch(eager)
+
     def watch_the_script(self, eager: EagerPlanner, result: object) -> None:
         """The script may multiply a model's result by its table, or by another's."""
         if not eager.plan.chunks_heads:
@@ -87,14 +100,17 @@ class Heads:
             found = [x for x in tensors_in(result) if _are_embeddings(x)]
         has_scores = any(eager.is_large(4 * len(x) ** 2) for x in found)
         if has_scores or (self._roles.tables and not self._roles.heads):
-            self.stop_watching()
-            self._thread.mode = self._mode_for(eager)
-            stacks.add_mode(self._thread.mode)
+            self._watch(eager)
 
     def stop_watching(self) -> None:
         if self._thread.mode is not None:
             stacks.remove_mode(self._thread.mode)
             self._thread.mode = None
+
+    def _watch(self, eager: EagerPlanner) -> None:
+        self.stop_watching()
+        self._thread.mode = self._mode_for(eager)
+        stacks.add_mode(self._thread.mode)
 
     def _mode_for(self, eager: EagerPlanner) -> modes.HeadMode:
         return modes.HeadMode(functools.partial(self.logits, eager))

@@ -217,6 +217,8 @@ class ModuleCalls:
                 and not (plan.allowance or plan.chunks_heads or eager.tape.is_recording)
                 and not config.activation_memory_auto_compile
             )
+            if is_training:
+                self.heads.watch_the_call(eager)
             return forward(*args, **kwargs)
 
         before = thread.controller, thread.is_inside
