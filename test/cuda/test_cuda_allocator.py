@@ -86,7 +86,7 @@ def test_running_out_before_any_batch():
 def test_running_out_under_the_lowest_plans():
     limit_card(700 * MB)
     model, x = compiled_blocks(4)
-    model.append(torch.nn.Linear(256, 8192, device="cuda", dtype=torch.bfloat16))
+    model.append(torch.nn.Upsample(scale_factor=32))
     note = note_of(Training(model, x, 700 * MB).steps)
     assert "had its lowest plans" in note
 

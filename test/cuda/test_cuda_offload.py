@@ -31,7 +31,7 @@ def heavy():
 def test_saved_tensors_go_to_the_host(is_compiled):
     limit_card(DEEP_BUDGET)
     with config.patch(activation_memory_auto_compile=is_compiled):
-        run = Training(*blocks(DEEP), DEEP_BUDGET).steps(4)
+        run = Training(*blocks(DEEP), DEEP_BUDGET).steps(8)
     report = torch.compiler.memory_report()
     assert run.warnings == []
     assert 0 < report.host_bytes <= report.pinned_bytes <= 1.1 * report.host_bytes

@@ -222,7 +222,9 @@ def serve(train: Callable[[Job, Outcome], None]) -> None:
         outcome.report, outcome.predicted_peak = str(report), report.predicted_peak or 0
         outcome.recompute_share = report.recompute_share
         outcome.pinned_bytes = report.pinned_bytes
-    print(json.dumps(dataclasses.asdict(outcome)))
+    print(json.dumps(dataclasses.asdict(outcome)), flush=True)
+    # After an error in a backward pass, autograd's thread may abort Python's shutdown.
+    os._exit(0)
 
 
 if __name__ == "__main__":

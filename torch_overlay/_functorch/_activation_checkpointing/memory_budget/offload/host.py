@@ -6,7 +6,7 @@ import contextlib
 import mmap
 import threading
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -89,6 +89,8 @@ class Host:
         # By size. A copy waits for all the work that is queued before it, so these can
         # be used again at once.
         self._free: dict[int, list[Pinned]] = defaultdict(list)
+        # By size: how many of those have been free ever since the last trim.
+        self._idle = Counter[int]()
         # Checkpoints are loaded by several threads.
         self.lock = threading.RLock()
 
@@ -99,6 +101,7 @@ class Host:
         """Return so many bytes, or None if they cannot be had."""
         with self.lock:
             if self._free[size]:
+                self._idle[size] = min(self._idle[size], len(self._free[size]) - 1)
                 return self._free[size].pop()
             self.limit = self._limit_with(self.size)
             if self.size + size > self.limit:
@@ -122,7 +125,14 @@ class Host:
 
     def trim(self) -> None:
         """Unpin all that is not in use."""
-        self._free = defaultdict(list)
+        self._free, self._idle = defaultdict(list), Counter()
+
+    def trim_idle(self) -> None:
+        """Unpin what has not been used since the last call."""
+        with self.lock:
+            for size, pieces in [*self._free.items()]:
+                del pieces[: self._idle[size]]
+                self._idle[size] = len(pieces)
 
     def close(self) -> None:
         """What is still in use will be unpinned when it is given back."""

@@ -319,15 +319,14 @@ class EagerPlanner(TapeObserver):
 
     def _start_streaming(self) -> None:
         """The mode stays on until the backward pass has ended."""
-        if (placement := self._run.placement) is not None:
-            # In a step of unknown size, an op that runs out of memory is tried again.
-            may_move = (
-                self._run.stage is Stage.OBSERVE
-                and placement.host.limit
-                and placement.level > _TIGHT * placement.room
-            )
-            if placement.has_weights_on_host or may_move:
-                placement.streamer.start()
+        run, placement = self._run, self._run.placement
+        if placement is None:
+            return
+        # Under it, an op that runs out of memory gets room and is tried again.
+        may_move = run.is_measuring and placement.host.limit > 0
+        is_tight = may_move and placement.level > _TIGHT * placement.room
+        if placement.has_weights_on_host or is_tight or run.steps.offloaded_bytes:
+            placement.streamer.start()
 
     def _offload(self, excess: float) -> float:
         """Return what is still over."""

@@ -150,9 +150,11 @@ class StepJudge:
         is_lower = excess < self._last_excess - DRIFT * limit.reserved
         steps, placement = self._run.steps, offloader.placement
         held = sum(call.held_bytes for call in steps.calls) + steps.taped_bytes
-        held = max(held, offloader.moved) + self._run.recorder.snapshot.optimizer_state
+        snapshot = self._run.recorder.snapshot
+        held = max(held, offloader.moved) + snapshot.optimizer_state
+        weights = snapshot.parameters + snapshot.gradients
         more = excess + int(DRIFT * limit.reserved)
-        if excess <= 0:
+        if not 0 < excess < held + weights + placement.streamer.fetcher.window:
             return False
         if is_lower and excess < held and not placement.has_weights_on_host:
             self._last_excess = excess

@@ -61,6 +61,8 @@ class Offloader(CallObserver):
         self._leaving: list[OffloadedStorage] = []
         # What had crossed the link for the optimizers and for late weights before.
         self._crossed = 0
+        # The steps since the last that was measured.
+        self._steady = 0
 
     @property
     def activation_bytes(self) -> int:
@@ -83,6 +85,10 @@ class Offloader(CallObserver):
         self._crossed = 2 * self._steps.crossed_bytes + late
         self.moved = self._moved + placement.state_bytes
         self.waited_for = self._waited_for + self._crossed - before
+        # Ever more rarely, so that a rare long batch finds its memory pinned.
+        self._steady = 0 if self.is_measuring() else self._steady + 1
+        if self._steady.bit_count() <= 1:
+            self.host.trim_idle()
         self.unused = placement.room - self._peak
         self._peak = self._highest_pass = self._moved = self._waited_for = 0
 
