@@ -27,9 +27,9 @@ if TYPE_CHECKING:
 QUICK = (
     "knapsack or fits_and_keeps or goes_below_the_logits or returned_logits "
     "or test_memory_budget_cache or pieces_that_ddp or kept_but_not_read "
-    "or leaves_no_trace or comes_back_adamw or come_back_twice "
+    "or leaves_no_trace or tell_name_adamw or come_back_twice "
     "or grouped_queries or a_transpose_swaps or test_tape or test_step_memory_eager "
-    "or a_loss_on_rows or unusual_uses"
+    "or a_loss_on_rows or unusual_uses or test_host_memory"
 )
 
 

@@ -169,6 +169,10 @@ def scripted(x):
     return x.tanh().sum(-1)
 
 
+def in_torchscript(head, y):
+    return torch.jit.script(scripted)(y)
+
+
 USES = [
     *(hooked_afterwards, with_labels_edited, with_weights_edited, with_a_penalty),
     *(assigned, overwritten, through_a_view, saved, in_inference_mode),
@@ -179,7 +183,7 @@ USES = [
     ),
     lambda head, y: pickle.loads(pickle.dumps(y.detach())),
     lambda head, y: copy.deepcopy(y.detach()),
-    lambda head, y: torch.jit.script(scripted)(y),
+    in_torchscript,
     lambda head, y: torch.vmap(scripted)(y),
     lambda head, y: y + head.x.sum(-1, True).expand(2, 6, 12),
     lambda head, y: y.permute(1, 0, 2).exp().stride(),
@@ -295,7 +299,9 @@ class TestLazyRows(PeakTestCase):
     def test_unusual_uses(self, moment):
         for k, use in enumerate(USES):
             want, got = outcome(use, False, moment), outcome(use, True, moment)
-            self.assertTrue(moment != "training" or not isinstance(want, type), k)
+            # 2.16 has no torch.jit.script.
+            if moment == "training" and use is not in_torchscript:
+                self.assertNotIsInstance(want, type, k)
             if moment == "training" or not isinstance(want, type):
                 self.assertEqual(got, want, msg=lambda text, k=k: f"use {k}: {text}")
 

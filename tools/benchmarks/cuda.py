@@ -19,7 +19,7 @@ JOBS = {
     "llama8b-long": Job("llama8b", 24, 1, 18432, lora=True, compile="none"),
     "llama8b-offload": Job("llama8b", 24, 1, 85000, lora=True, compile="none"),
     "llama8b-longest": Job(
-        "llama8b", 24, 1, 180000, lora=True, compile="none", auto_compile=True
+        "llama8b", 24, 1, 200000, lora=True, compile="none", auto_compile=True
     ),
     "llama1b-offload": Job("llama1b", 7, 2, compile="none"),
     "llama1b-fsdp": Job("llama1b", 9, 2, compile="blocks", wrap="fsdp"),
