@@ -185,6 +185,9 @@ def train(job: Job, outcome: Outcome) -> None:
             outcome.start_seconds = _cpu_seconds() - begun
         is_planning = is_planning and not torch.compiler.memory_report().is_final
     outcome.cpu_seconds = _cpu_seconds()
+    if os.environ.get("TORCH_MEMORY_BUDGET"):
+        # It counts the weights on the host only while the model is alive.
+        outcome.report = str(torch.compiler.memory_report())
     outcome.cache_misses = counters["aot_autograd"]["autograd_cache_miss"]
 
 
@@ -219,7 +222,7 @@ def serve(train: Callable[[Job, Outcome], None]) -> None:
     outcome.warnings = [str(w.message) for w in caught if "budget" in str(w.message)]
     if os.environ.get("TORCH_MEMORY_BUDGET"):
         report = torch.compiler.memory_report()
-        outcome.report, outcome.predicted_peak = str(report), report.predicted_peak or 0
+        outcome.predicted_peak = report.predicted_peak or 0
         outcome.recompute_share = report.recompute_share
         outcome.pinned_bytes = report.pinned_bytes
     print(json.dumps(dataclasses.asdict(outcome)), flush=True)

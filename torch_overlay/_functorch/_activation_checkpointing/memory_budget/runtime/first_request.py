@@ -36,6 +36,8 @@ class FirstRequest(NamedTuple):
     # What is in memory now, and what will be beside the graphs once training is going.
     in_use: int
     fixed: int
+    # The activations that one call takes from the one before it.
+    passed: int = 0
 
     @classmethod
     def of(
@@ -73,7 +75,9 @@ class FirstRequest(NamedTuple):
         # A model may call one block many times, so what that saves must count.
         calls = max(calls, 1 if is_last else 2)
         held = max(recorder.held_since_snapshot() - offloaded, 0)
-        return cls(calls, snapshot.total + held, fixed_bytes(snapshot) + held)
+        made = [x for x in inputs if x.grad_fn is not None and type(x) is torch.Tensor]
+        passed = sum(x.numel() * x.element_size() for x in made if not x.is_nested)
+        return cls(calls, snapshot.total + held, fixed_bytes(snapshot) + held, passed)
 
     def goal_at(self, budget: int) -> Lowest:
         """Leave half of the room to the graphs and eager code that are yet to come.
@@ -81,7 +85,9 @@ class FirstRequest(NamedTuple):
         A whole model needs that too. Its first plan is not checked, and takes up to
         twice its simulated peak if the backend does not overwrite the logits.
         """
-        return Lowest(_rounded((budget - self.fixed) // 2, budget), self.calls)
+        # If their inputs alone are far over the budget, few calls can be on the device.
+        calls = 2 if self.calls * self.passed > 2 * budget else self.calls
+        return Lowest(_rounded((budget - self.fixed) // 2, budget), calls)
 
     def at(self, budget: int, setting: str) -> PlanRequest:
         room = _rounded(budget - self.in_use, budget)
