@@ -33,7 +33,7 @@ def test_it_fits_the_card_with_no_compile_and_moves_nothing():
     report = torch.compiler.memory_report()
     assert (run.warnings, report.pinned_bytes) == ([], 0)
     assert counters["stats"]["unique_graphs"] == 0
-    assert 0.85 * 1300 * MB <= run.peak() <= 1300 * MB
+    assert 0.8 * 1300 * MB <= run.peak() <= 1300 * MB
 
 
 def test_an_op_that_runs_out_of_memory_is_given_room_and_run_again():

@@ -217,7 +217,8 @@ class ModuleCalls:
                 and not (plan.allowance or plan.chunks_heads or eager.tape.is_recording)
                 and not config.activation_memory_auto_compile
             )
-            if is_training:
+            # A compiled graph plans its own head.
+            if is_training and not controller.graphs.graphs:
                 self.heads.watch_the_call(eager)
             return forward(*args, **kwargs)
 
