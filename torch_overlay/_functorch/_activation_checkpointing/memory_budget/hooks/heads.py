@@ -46,8 +46,9 @@ class Heads:
     def logits(self, eager: EagerPlanner, op: Any, args: Any, kwargs: Any) -> Any:
         """Return a matmul's lazy result, or None if it is to run as it is."""
         is_tied = getattr(args[-1], "shape", None) in self._roles.tables
+        has_scores = not eager.has_graph_calls and _makes_scores(op, args)
         if (
-            (self._thread.is_in_head or is_tied or _makes_scores(op, args))
+            (self._thread.is_in_head or is_tied or has_scores)
             and _may_chunk()
             and (saved_tensors_hooks() is None or eager.tape.has_hooks_on_top)
         ):

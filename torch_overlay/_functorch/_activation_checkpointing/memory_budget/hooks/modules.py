@@ -217,8 +217,7 @@ class ModuleCalls:
                 and not (plan.allowance or plan.chunks_heads or eager.tape.is_recording)
                 and not config.activation_memory_auto_compile
             )
-            # A compiled graph plans its own head.
-            if is_training and not controller.graphs.graphs:
+            if is_training and not eager.has_graph_calls:
                 self.heads.watch_the_call(eager)
             return forward(*args, **kwargs)
 

@@ -81,6 +81,11 @@ class EagerPlanner(TapeObserver):
         return not self.tape.is_batch_gone
 
     @property
+    def has_graph_calls(self) -> bool:
+        """Whether the run has compiled code, whose plans cover its own wide matmuls."""
+        return self._run.tracker.count > 0
+
+    @property
     def has_new_plan(self) -> bool:
         """Whether the plan that has been made differs from the one observed."""
         return self._planned.is_faster or self._planned.allowance is not None
