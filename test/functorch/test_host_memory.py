@@ -25,6 +25,7 @@ with contextlib.suppress(ImportError):
         fetching,
         host,
         mapped,
+        optimizers,
     )
 
 
@@ -49,6 +50,15 @@ class TestMappedMemory(BudgetTestCase):
         mapped.move(torch.zeros(WIDTH, WIDTH), memory)
         self.assertEqual(x, torch.ones_like(x))
         self.assertTrue(mapped.is_on_host(x))
+
+    def test_tensors_that_share_memory_see_each_others_updates(self):
+        x = torch.ones(WIDTH, WIDTH)
+        mapped.move(x, host.Host(CPU, lambda _: LIMIT))
+        twin = x.data
+        with optimizers.on_device([x, twin]):
+            x.add_(1)
+            twin.mul_(3)
+        self.assertEqual(x, torch.full_like(x, 6))
 
     def test_the_next_batch_is_fetched_ahead_within_the_window(self):
         memory, fetcher = host.Host(CPU, lambda _: 1 << 30), fetching.Fetcher(CPU)

@@ -7,6 +7,7 @@ crosses it once in each direction.
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -71,11 +72,13 @@ def only(optimizer: Any, part: list[torch.Tensor]) -> Iterator[None]:
 def on_device(tensors: list[torch.Tensor]) -> Iterator[None]:
     """Give tensors that are on the host a copy for their data, and then copy it back.
 
-    Those for which the device has no room stay as they are.
+    Those that share a storage stay as they are, since each copy would miss the updates
+    of the others. So do those for which the device has no room.
     """
     lent = []
     with unobserved(), contextlib.suppress(torch.OutOfMemoryError):
-        for x in {id(x): x for x in tensors}.values():
+        sharers = Counter(x.untyped_storage()._cdata for x in tensors)
+        for x in [x for x in tensors if sharers[x.untyped_storage()._cdata] == 1]:
             home, x.data = x.data, x.data.clone()
             lent.append((x, home))
     try:
