@@ -21,6 +21,11 @@ def is_compiling() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 
 
+def current_stream(where: torch.device) -> object:
+    """Return what tells a device's streams apart, without making a Stream object."""
+    return where.type == "cuda" and torch._C._cuda_getCurrentRawStream(where.index)
+
+
 def saved_tensors_hooks() -> Any:
     """Return the pack and unpack hooks in force, as under a checkpoint, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
 
+from ..context import current_stream
 from ..storages import is_dense, layout_of, unobserved, view_of
 from .host import CopyStream
 from .mapped import home_of
@@ -55,7 +56,7 @@ class Fetcher:
         self._where, self._stream = where, CopyStream(where)
         # The most that may be on the device ahead of its use.
         self.limit = 0
-        self._largest, self._current = 0, self._current_stream()
+        self._largest, self._current = 0, current_stream(self._where)
         self._fetched: dict[Home, _Fetched] = {}
         self._next: dict[Place, Place] = {}
         self._place: Place = None, 0
@@ -69,7 +70,7 @@ class Fetcher:
 
     def begin(self) -> None:
         """Only ops on the stream that is current now will be given copies."""
-        self._current = self._current_stream()
+        self._current = current_stream(self._where)
 
     def begin_batch(self) -> None:
         self._place = None, 0
@@ -112,7 +113,7 @@ class Fetcher:
                     homes[k] = home
         if homes and _reads_little(op):
             homes.pop(0, None)
-        if not homes or self._current_stream() != self._current:
+        if not homes or current_stream(self._where) != self._current:
             return args
         with unobserved():
             self._advance([*homes.values()])
@@ -170,10 +171,6 @@ class Fetcher:
         self.fetched_bytes += len(target)
         self.late_bytes += len(target) * is_late
         return True
-
-    def _current_stream(self) -> object:
-        where = self._where
-        return where.type == "cuda" and torch._C._cuda_getCurrentRawStream(where.index)
 
 
 def _reads_little(op: Any) -> bool:

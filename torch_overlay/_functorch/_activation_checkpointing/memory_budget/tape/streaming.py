@@ -71,8 +71,8 @@ class Streamer(TransparentMode):
             return op(*args, **kwargs)
         if traits.written or not traits.may_repeat:
             # A collective does not say what it writes.
-            is_vague = is_collective(op)
-            self._before_writing(args if is_vague else written_by(traits, args, kwargs))
+            written = args if is_collective(op) else written_by(traits, args, kwargs)
+            self._before_writing(written)
             return run_as_eager(op, args, kwargs)
         source = traits.is_seeded and generator_of(op, args, kwargs, self._device.where)
         # A CUDA graph that is being captured lets nothing read its generator.

@@ -11,7 +11,13 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 
-from ..context import is_in_backward, is_plain_eager, keeps_graph, saved_tensors_hooks
+from ..context import (
+    current_stream,
+    is_in_backward,
+    is_plain_eager,
+    keeps_graph,
+    saved_tensors_hooks,
+)
 from ..storages import is_dense, unobserved
 from . import host_copies, stacks
 from .activations import Activation, checked, may_be_output
@@ -117,7 +123,10 @@ class Tape:
 
     def run(self, forward: Any, *args: Any, **kwargs: Any) -> Any:
         """Record a call. may_start must hold."""
-        self._thread, self._stream = threading.get_ident(), self._current_stream()
+        self._thread, self._stream = (
+            threading.get_ident(),
+            current_stream(self.device.where),
+        )
         self._spared, self._has_loss = (lambda: None), False
         self._fit(self._cutter.open.end)
         self._switch(True)
@@ -201,12 +210,8 @@ class Tape:
         return (
             self.has_hooks_on_top
             and self._thread == threading.get_ident()
-            and self._current_stream() == self._stream
+            and current_stream(self.device.where) == self._stream
         )
-
-    def _current_stream(self) -> object:
-        where = self.device.where
-        return where.type == "cuda" and _native._cuda_getCurrentRawStream(where.index)
 
     def _cut_at_unit(self) -> None:
         self._cutter.cut()
