@@ -1,10 +1,12 @@
 """What a budget reads from the allocator, does to it, and says when it fails."""
 
+import functools
 import gc
 import re
 
 import pytest
 from cuda_utils import (
+    blocks,
     compiled_blocks,
     in_new_process,
     limit_card,
@@ -99,3 +101,14 @@ def test_a_step_that_runs_out_under_faster_plans_can_be_tried_again():
     # The error's traceback has held on to the failed step.
     gc.collect()
     assert run.steps().peak() > 1100 * MB
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("steps", [2, 4])
+def test_a_model_that_the_script_deletes_leaves_the_card(is_compiled, steps):
+    make = functools.partial(compiled_blocks, backend="aot_eager")
+    before = torch.cuda.memory_allocated()
+    Training(*(make if is_compiled else blocks)(4), 700 * MB).steps(steps)
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    assert torch.cuda.memory_allocated() == before

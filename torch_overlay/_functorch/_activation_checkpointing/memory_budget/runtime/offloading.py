@@ -52,8 +52,9 @@ class Offloader(CallObserver):
         self.has_moved_activations = False
 
         self._peak = self._highest_pass = self._moved = self._waited_for = 0
-        self._parameters: weakref.WeakKeyDictionary[GraphCall, list[Any]]
-        self._parameters = weakref.WeakKeyDictionary()
+        # The addresses of each call's weights. A measured call outlives its model.
+        self._weights: weakref.WeakKeyDictionary[GraphCall, set[int]]
+        self._weights = weakref.WeakKeyDictionary()
         self._offloaded: weakref.WeakKeyDictionary[GraphCall, list[Any]]
         self._offloaded = weakref.WeakKeyDictionary()
         self._storages: weakref.WeakValueDictionary[object, OffloadedStorage]
@@ -97,8 +98,9 @@ class Offloader(CallObserver):
     ) -> Any:
         if self._is_idle:
             return forward(*args)
-        self._parameters[call] = [x for x in args if isinstance(x, torch.nn.Parameter)]
-        self.placement.note(self._parameters[call] if self.is_measuring() else ())
+        weights = [x for x in args if isinstance(x, torch.nn.Parameter)]
+        self._weights[call] = {*map(_address, weights)}
+        self.placement.note(weights if self.is_measuring() else ())
         cost = call.compiled.cost(call.values, call.graph.use)
         # What must go before this pass has to be waited for.
         self._make_room(cost.forward, args, is_certain=True)
@@ -186,7 +188,7 @@ class Offloader(CallObserver):
             # Reading what a checkpoint has packed would compute it again.
             is_movable = call not in self._offloaded and not call.graph.is_under_hooks
             if is_movable and (node := call.node()) is not None:
-                weights = {*map(_address, self._parameters.get(call, ()))}
+                weights = self._weights.get(call, set())
                 moved = saved_tensors.offload(
                     node, self.host, staying | weights, self._storages
                 )

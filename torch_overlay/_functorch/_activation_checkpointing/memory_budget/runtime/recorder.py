@@ -15,7 +15,14 @@ from ..device.base import Reading
 from ..graph.joint import OutputUse
 from ..graph.sizes import tensors_in
 from ..tape.schedule import NOTHING_HELD
-from .snapshot import MemorySnapshot, storages_of, take_snapshot, trained_by, updated
+from .snapshot import (
+    MemorySnapshot,
+    parameters_in,
+    storages_of,
+    take_snapshot,
+    trained_by,
+    updated,
+)
 from .timeline import Interval, Ran
 from .tracker import CallObserver
 
@@ -56,7 +63,8 @@ class StepRecorder(CallObserver):
         # walk over Python's objects.
         self.has_news = True
         self._optimizers: list[weakref.ref[Any]] = []
-        self._trained: list[tuple[torch.Tensor, int]] = []
+        # By the id of each trained parameter, which the script may delete at any time.
+        self._gradient_sizes: dict[int, int] = {}
         self._was_alive: tuple[GraphCall, ...] = ()
         self._in_snapshot: set[GraphCall] = set()
         self._intervals: list[Interval] = []
@@ -73,14 +81,14 @@ class StepRecorder(CallObserver):
         storages = self.update_snapshot()
         self._intervals, self._readings, self._before = [], [], self.snapshot
         self._was_alive = tuple(self._tracker.alive)
-        optimizers = [*filter(None, (ref() for ref in self._optimizers))]
-        self._trained = trained_by(optimizers, self.device.where)
+        trained = trained_by(self._live_optimizers(), self.device.where)
+        self._gradient_sizes = {id(x): size for x, size in trained}
         self.meter.start(self.snapshot.total, storages)
         self._reserved_before = self.meter.glance().reserved
 
     def stop(self) -> None:
         self.meter.stop()
-        self._trained, self._intervals, self.held = [], [], NOTHING_HELD
+        self._gradient_sizes, self._intervals, self.held = {}, [], NOTHING_HELD
 
     def update_snapshot(self) -> list[torch.UntypedStorage]:
         """Return the storages that are alive, if the meter needs to be told of them."""
@@ -91,8 +99,7 @@ class StepRecorder(CallObserver):
             self.snapshot, storages, optimizers = take_snapshot(where)
             self._optimizers, self.has_news = [*map(weakref.ref, optimizers)], False
         else:
-            optimizers = [*filter(None, (ref() for ref in self._optimizers))]
-            self.snapshot = updated(self.snapshot, optimizers, where)
+            self.snapshot = updated(self.snapshot, self._live_optimizers(), where)
         if now is not None and now.level:
             # It includes what libraries hold.
             self.snapshot = self.snapshot._replace(total=now.level)
@@ -137,7 +144,14 @@ class StepRecorder(CallObserver):
     ) -> None:
         if self.meter.is_running:
             alive = tuple(c for c in self._was_alive if is_retained or c is not call)
-            gradients = sum([size for x, size in self._trained if x.grad is not None])
+            found, sizes = parameters_in(self._live_optimizers()), self._gradient_sizes
+            gradients = sum(
+                [
+                    sizes[k]
+                    for k, x in found.items()
+                    if k in sizes and x.grad is not None
+                ]
+            )
             self._intervals.append(Interval(ran, alive, call, gradients, self.held))
             self.meter.mark()
             self._was_alive = tuple(self._tracker.alive)
@@ -161,6 +175,9 @@ class StepRecorder(CallObserver):
 
     def after_backward(self, call: GraphCall) -> None:
         self.mark(Ran.BACKWARD, call, keeps_graph())
+
+    def _live_optimizers(self) -> list[Any]:
+        return [x for ref in self._optimizers if (x := ref()) is not None]
 
     def _references(self, outputs: Any) -> list[list[tuple[StorageWeakRef, int]]]:
         """For each output: its memory, and how many hold that beside the outputs."""

@@ -105,15 +105,19 @@ def trained_by(
     optimizers: list[Any], device: torch.device
 ) -> list[tuple[torch.Tensor, int]]:
     """Return each parameter that they train, with the bytes of its gradient here."""
-    groups = [group for o in optimizers for group in getattr(o, "param_groups", ())]
-    found = {id(x): x for group in groups for x in group["params"]}
     with torch._C.DisableTorchFunction():
         # Several parameters may be views of one storage.
         return [
             (x, min(_size([x], device), x.numel() * x.element_size()))
-            for x in found.values()
+            for x in parameters_in(optimizers).values()
             if x.requires_grad and x.is_leaf
         ]
+
+
+def parameters_in(optimizers: list[Any]) -> dict[int, torch.Tensor]:
+    """Return each by its id."""
+    groups = [group for o in optimizers for group in getattr(o, "param_groups", ())]
+    return {id(x): x for group in groups for x in group["params"]}
 
 
 def _size(tensors: Iterable[torch.Tensor], device: torch.device) -> int:
