@@ -1,5 +1,6 @@
 # Owner(s): ["module: functorch"]
 import contextlib
+from functools import partial
 from unittest import mock
 
 from peak_memory_utils import peak_of, PeakTestCase
@@ -11,6 +12,7 @@ from torch.testing._internal.common_utils import run_tests
 
 # Without the patch these are missing, and each test must then fail by itself.
 with contextlib.suppress(ImportError):
+    from torch._functorch._activation_checkpointing.memory_budget.chunking import loop
     from torch._functorch._activation_checkpointing.memory_budget.chunking.loop import (
         by_rows,
     )
@@ -47,11 +49,11 @@ def program(is_compiled=False):
 
 
 class TestRowLoops(PeakTestCase):
-    def check(self, text, batch, length):
+    def check(self, text, batch, length, chunk=32):
         x, w = torch.randn(batch, length, 4), torch.randn(4, 512)
         h = (x.flatten(0, 1) @ w).tanh()
         want = [h.sum(1), h.T @ x.flatten(0, 1)]
-        self.assertEqual(by_rows([x, w], [], text, 32), want, atol=1e-3, rtol=1e-4)
+        self.assertEqual(by_rows([x, w], [], text, chunk), want, atol=1e-3, rtol=1e-4)
 
     def test_any_number_of_rows(self):
         for shape in [(0, 5), (1, 1), (1, 33), (3, 43), (4, 64)]:
@@ -60,6 +62,27 @@ class TestRowLoops(PeakTestCase):
     def test_holds_one_block_at_a_time(self):
         args = [torch.randn(8, 128, 4), torch.randn(4, 512)], [], program(), 32
         self.assertLess(peak_of(lambda: by_rows(*args)), 2.5 * 32 * 512 * 4)
+
+    def test_a_chunk_that_runs_out_of_memory_is_halved(self):
+        run, tried = loop._run_chunk, []
+
+        def run_within(most, text, flat, scalars, rows, start, end, is_even):
+            tried.append(end - start)
+            if start and end - start > most:
+                raise torch.OutOfMemoryError
+            return run(text, flat, scalars, rows, start, end, is_even)
+
+        def check(most):
+            with mock.patch.object(loop, "_run_chunk", partial(run_within, most)):
+                self.check(program(), 3, 333, chunk=512)
+
+        self.addCleanup(loop._reduced.clear)
+        self.assertRaises(torch.OutOfMemoryError, check, 1)
+        check(200)
+        # The next call begins with the size that has fitted.
+        tried.clear()
+        check(200)
+        self.assertLessEqual(max(tried), 200)
 
     def test_the_body_is_compiled_once(self):
         torch._dynamo.reset()

@@ -21,7 +21,7 @@ from .optional_gradients import given_gradient
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
 
     from .loop_body import Input, LoopBody, Output
 
@@ -41,6 +41,8 @@ INDUCTOR_OPTIONS: dict[str, Any] = {
 }
 # A body is part of its caller's plan, so no budget plans it as a graph of its own.
 is_in_loop = contextvars.ContextVar("is_in_loop", default=False)
+# By a body and its planned chunk, which has run out of memory: the rows that did fit.
+_reduced: dict[tuple[str, int], int] = {}
 
 _library = torch.library.Library("memory_budget", "FRAGMENT")
 _library.define(
@@ -115,25 +117,27 @@ def _run(
         rows = _RowCounter(body, inputs, scalars)
         results = _results(body, rows)
         flat = [_flattened(x, spec) for x, spec in zip(inputs, body.inputs)]
-        bounds = _chunks(rows.count, chunk)
-        for start, end in bounds:
-            index, *mask = rows.nearest_kept(start, end) if body.cut else [None]
-            chunks = [
-                _chunk_of(x, spec, rows, start, end, index)
-                for x, spec in zip(flat, body.inputs)
-            ]
-            # Fixed sizes compile faster, but each would be compiled apart.
-            if bounds[0][1] * len(bounds) != rows.count:
-                for x, spec in zip(chunks, body.inputs):
-                    if spec.span:
-                        torch._dynamo.maybe_mark_dynamic(x, spec.span[1])
-                for x in mask:
-                    torch._dynamo.maybe_mark_dynamic(x, 0)
-            values = iter(_compiled(text)(*chunks, *scalars, *mask))
+        most = _reduced.get((text, chunk), chunk)
+        bounds = _chunks(rows.count, most)
+        # Fixed sizes compile faster, but each would be compiled apart.
+        is_even = not bounds or bounds[0][1] * len(bounds) == rows.count
+        while bounds:
+            start, end = bounds[0]
+            try:
+                values = _run_chunk(text, flat, scalars, rows, start, end, is_even)
+            except torch.OutOfMemoryError:
+                if end - start < 4 * ALIGNMENT:
+                    raise
+                rest = _chunks(rows.count - start, (end - start) // 2)
+                most, is_even = rest[0][1], False
+                bounds = [(start + first, start + last) for first, last in rest]
+                continue
             for out, result in zip(body.outputs, results):
                 _collect([next(values) for _ in out.values], out, result, rows, start)
             # The next chunk needs the room.
-            del chunks, values
+            del bounds[0], values
+        if most < chunk:
+            _reduced[text, chunk] = most
         for out, result in zip(body.outputs, results):
             if out.terms:
                 result /= out.terms * (rows.kept if out.is_cut else rows.count)
@@ -142,6 +146,31 @@ def _run(
 
 torch.library.register_fake(by_rows, _shapes, lib=_library)
 _library.impl("by_rows", _run, "CompositeExplicitAutograd")
+
+
+def _run_chunk(
+    text: str,
+    flat: list[torch.Tensor | None],
+    scalars: list[int],
+    rows: _RowCounter,
+    start: int,
+    end: int,
+    is_even: bool,
+) -> Iterator[torch.Tensor]:
+    """It writes nothing, so it can be run again on fewer rows."""
+    body = parse(text)
+    index, *mask = rows.nearest_kept(start, end) if body.cut else [None]
+    chunks = [
+        _chunk_of(x, spec, rows, start, end, index)
+        for x, spec in zip(flat, body.inputs)
+    ]
+    if not is_even:
+        for x, spec in zip(chunks, body.inputs):
+            if spec.span:
+                torch._dynamo.maybe_mark_dynamic(x, spec.span[1])
+        for x in mask:
+            torch._dynamo.maybe_mark_dynamic(x, 0)
+    return iter(_compiled(text)(*chunks, *scalars, *mask))
 
 
 def _chunks(count: int, most: int) -> list[tuple[int, int]]:
