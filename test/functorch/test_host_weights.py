@@ -2,6 +2,7 @@
 """Weights on the host change no value. The CPU plays both the device and the host."""
 
 import contextlib
+import ctypes
 import unittest
 import warnings
 from unittest import mock
@@ -141,6 +142,42 @@ class TestWeightsOnTheHost(BudgetTestCase):
             got = train_with(places.move_weights)
             self.assertGreater(places.streamer.fetcher.late_bytes, 0)
         self.assertEqual(got, want, atol=0, rtol=0)
+
+    @parametrize("writer", ["op", "kernel", "optimizer"])
+    def test_a_write_between_two_calls_of_one_batch(self, writer):
+        def script(after_loading):
+            torch.manual_seed(0)
+            net, seen = Net(has_checkpoints=False), []
+            weight, tokens = net.layers[0].weight, torch.arange(4)
+            after_loading()
+
+            def write_to(address):
+                values = torch.randn(WIDTH, WIDTH) / WIDTH
+                ctypes.memmove(address, values.data_ptr(), values.nbytes)
+
+            class Extension(torch.optim.Optimizer):
+                def step(self):
+                    # C++ code does not ask Python for the address.
+                    write_to(torch._C.TensorBase.data_ptr(weight))
+
+            write = {
+                "op": lambda: weight.data.mul_(0.5),
+                "kernel": lambda: write_to(weight.data_ptr()),
+                "optimizer": Extension([weight], {}).step,
+            }[writer]
+            for _ in range(3):
+                first, _, loss = net(tokens), write(), net(tokens)
+                gradients = torch.autograd.grad(first + loss, net.table.weight)
+                seen += [loss.detach(), *gradients]
+            return seen
+
+        want = script(bool)
+        with budget_with_a_host() as places:
+            places.reserve = 4 * LIMIT - 1
+            got = script(places.move_weights)
+            self.assertGreater(places.streamer.fetcher.late_bytes, 0)
+        self.assertEqual(got, want, atol=0, rtol=0)
+        self.assertIs(torch.Tensor.data_ptr, torch._C.TensorBase.data_ptr)
 
     def test_memory_that_its_owner_resizes_stays(self):
         with budget_with_a_host() as places:

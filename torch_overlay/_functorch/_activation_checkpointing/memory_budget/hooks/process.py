@@ -273,14 +273,18 @@ def _yield_to_profiler() -> None:
 
 
 @torch._disable_dynamo
-def _before_optimizer(*_: object) -> None:
+def _before_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if controller is not None:
         controller.eager.tape.before_update()
     row_tensors.before_update()
+    if _placement is not None:
+        _placement.streamer.note_update(optimizer)
 
 
 @torch._disable_dynamo
 def _after_optimizer(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if _placement is not None:
+        _placement.streamer.note_update(optimizer)
     _controller_for(optimizer.param_groups[0]["params"]).after_optimizer(optimizer)
 
 

@@ -58,6 +58,8 @@ class Fetcher:
         self.limit = 0
         self._largest, self._current = 0, current_stream(self._where)
         self._fetched: dict[Home, _Fetched] = {}
+        # These may be written at any time, with no op to show it.
+        self.never_ahead: weakref.WeakSet[Any] = weakref.WeakSet()
         self._next: dict[Place, Place] = {}
         self._place: Place = None, 0
         self._reads = Counter[Any]()
@@ -153,7 +155,10 @@ class Fetcher:
             if (place := self._next.get(place)) is None:
                 break
             # A weight that has come back to the device has no home.
-            if (home := place[0]()) and home not in coming and home not in homes:
+            home = place[0]()
+            if home and not (
+                home in coming or home in homes or home in self.never_ahead
+            ):
                 if (room := room - len(home.bytes)) < 0:
                     break
                 coming[home] = None

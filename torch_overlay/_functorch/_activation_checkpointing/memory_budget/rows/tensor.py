@@ -99,7 +99,7 @@ class RowTensor(LazyTensor):
                 rows = x.mT.flatten(0, 1)
                 losses = function(rows, target.flatten(), *rest, **kwargs)
                 return losses.view(target.shape) if losses.dim() else losses
-            if function in _READERS:
+            if getattr(function, "__wrapped__", function) in _READERS:
                 return getattr(args[0], function.__name__)(*args[1:], **kwargs)
             return function(*args, **kwargs)
 

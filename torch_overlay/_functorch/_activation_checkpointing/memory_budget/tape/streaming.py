@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any, TYPE_CHECKING
 
 import torch
 from torch.utils import flop_counter
 
 from ..offload import fetching, mapped
+from ..offload.optimizers import parameters_of
 from ..rules.known_ops import is_collective
 from ..storages import unobserved
 from . import stacks
 from .ops import generator_of, traits_of, written_by
 from .recorder import run_as_eager, TransparentMode
-from .values import before_write
+from .values import before_write, UNRECORDED, Value
 
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 
 aten, _is_capturing = torch.ops.aten, torch.cuda.is_current_stream_capturing
+_data_ptr = torch._C.TensorBase.data_ptr
 _COUNTED = aten.mm, aten.addmm, aten.bmm, aten.convolution, aten.convolution_backward
 
 
@@ -48,6 +51,7 @@ class Streamer(TransparentMode):
             stacks.add_mode(self, is_lowest=True)
             self.fetcher.begin()
             fetching.active = self.fetcher
+            torch.Tensor.data_ptr = self._watching_data_ptr()  # type: ignore[method-assign]
 
     def stop(self) -> None:
         """Writes go unseen from here on, so no copy may stay."""
@@ -55,6 +59,13 @@ class Streamer(TransparentMode):
             stacks.remove_mode(self)
         self.fetcher.drop()
         fetching.active = None
+        if hasattr(torch.Tensor.data_ptr, "__wrapped__"):
+            del torch.Tensor.data_ptr
+
+    def note_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """It may write with kernels that are no ops, while another graph waits."""
+        if self.is_on:
+            self._before_writing(parameters_of(optimizer))
 
     @contextlib.contextmanager
     def switched(self, is_on: bool) -> Iterator[None]:
@@ -93,6 +104,18 @@ class Streamer(TransparentMode):
             self.seconds += self._device.seconds(0, count, args[0].dtype)
         return result
 
+    def _watching_data_ptr(self) -> Any:
+        """A Triton or ctypes kernel is given an address, and may write through it."""
+
+        @functools.wraps(_data_ptr)
+        def data_ptr(x: torch.Tensor) -> int:
+            if mapped.is_on_host(x) and self.is_on:
+                self.fetcher.never_ahead.add(mapped.home_of(x.untyped_storage()))
+                self._before_writing([x])
+            return _data_ptr(x)
+
+        return data_ptr
+
     def _before_writing(self, tensors: Any) -> None:
         for x in tensors:
             if isinstance(x, (list, tuple)):
@@ -102,4 +125,5 @@ class Streamer(TransparentMode):
                 home.version += 1
                 self.fetcher.drop(home)
                 with unobserved():
-                    before_write(x)
+                    # Later readers must not be replayed from the copy of earlier ones.
+                    Value(x.untyped_storage(), before_write(x).is_temporary, UNRECORDED)
