@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import warnings
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -84,7 +83,5 @@ def in_new_process(function, **variables):
     """For settings that are read once. function is a test module's own."""
     name = function.__module__
     code = f"import {name}; {name}.{function.__name__}()"
-    folder = Path(__file__).parent
-    subprocess.run(
-        [sys.executable, "-c", code], cwd=folder, env=os.environ | variables, check=True
-    )
+    variables["PYTHONPATH"] = os.pathsep.join(sys.path)
+    subprocess.run([sys.executable, "-c", code], env=os.environ | variables, check=True)

@@ -7,12 +7,13 @@ import logging
 from unittest import mock
 
 import pytest
-from cuda_utils import limit_card, listening, MB, Training
-from host_programs import OPTIMIZERS, train
+from cuda_utils import in_new_process, limit_card, listening, MB, Training
+from host_programs import one_rank, OPTIMIZERS, train, weights_after_ddp
 
 import null_gpu
 import torch
 from check_card.values import largest_error
+from null_gpu import streams
 from torch import nn
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.memory_budget.hooks import process
@@ -20,6 +21,8 @@ from torch._functorch._activation_checkpointing.memory_budget.offload import (
     host,
     mapped,
 )
+from torch._functorch._activation_checkpointing.memory_budget.storages import unobserved
+from torch._functorch._activation_checkpointing.memory_budget.tape import streaming
 from torch.utils.checkpoint import checkpoint
 
 
@@ -208,9 +211,9 @@ def test_the_end_of_the_budget_gives_the_pinned_memory_back():
     assert not any(map(mapped.is_on_host, run.model.parameters()))
 
 
-def error_with_weights_on_the_host(name, **options):
+def error_with_weights_on_the_host(make_optimizer, **options):
     """Chunks would change a rounding, so there are none."""
-    run = functools.partial(train, "cuda", OPTIMIZERS[name], **options)
+    run = functools.partial(train, "cuda", make_optimizer, **options)
     want = run()[0]
     with listening(), config.patch(activation_memory_lazy_outputs=False):
         # It leaves room to fetch two weights ahead, but none for cuBLAS's workspace.
@@ -224,12 +227,73 @@ def error_with_weights_on_the_host(name, **options):
 @pytest.mark.values
 @pytest.mark.parametrize("name", ["fused", "foreach", "adafactor", "muon", "own"])
 def test_the_script_cannot_tell(name):
-    assert error_with_weights_on_the_host(name) == 0
+    assert error_with_weights_on_the_host(OPTIMIZERS[name]) == 0
 
 
 @pytest.mark.values
 def test_the_script_cannot_tell_under_its_checkpoints():
-    assert error_with_weights_on_the_host("sgd", has_checkpoints=True) == 0
+    assert error_with_weights_on_the_host(OPTIMIZERS["sgd"], has_checkpoints=True) == 0
+
+
+@pytest.mark.values
+def test_the_script_cannot_tell_with_an_8_bit_optimizer():
+    bnb = pytest.importorskip("bitsandbytes")
+    op = torch.ops.bitsandbytes.optimizer_update_8bit_blockwise.default
+    with torch.library._scoped_library("bitsandbytes", "IMPL") as library:
+        if null_gpu.is_active():
+            kernel = functools.partial(enqueue_on_the_cpu, op)
+            library.impl(op, kernel, "CUDA", allow_override=True)
+        assert error_with_weights_on_the_host(bnb.optim.AdamW8bit) == 0
+
+
+def enqueue_on_the_cpu(op, *args):
+    args = [streams.on_cpu(x) if torch.is_tensor(x) else x for x in args]
+    streams.enqueue(0, lambda: op(*args))
+
+
+@pytest.mark.values
+def test_the_script_cannot_tell_under_ddp():
+    with one_rank("gloo"):
+        want = [x.detach() for x in weights_after_ddp("cuda", has_views=False)]
+        with listening(), config.patch(activation_memory_lazy_outputs=False):
+            torch.compiler.set_memory_budget(4 * MB)
+            got = [x.detach() for x in weights_after_ddp("cuda", has_views=False)]
+    assert all(map(mapped.is_on_host, got)) and largest_error(got, want) == 0
+
+
+def races_with_weights():
+    """The sanitizer is shown our copies, and each op with the operands that it gets."""
+    # The import traces every allocation, so other tests must not have it.
+    from torch.cuda import _sanitizer
+
+    see = _sanitizer.CUDASanitizerDispatchMode().__torch_dispatch__
+
+    def run(op, args, kwargs):
+        with unobserved():
+            return see(op, (), args, kwargs)
+
+    def copy_(target, source, non_blocking=False):
+        return run(torch.ops.aten.copy_.default, (target, source, non_blocking), {})
+
+    with (
+        mock.patch.object(torch.Tensor, "copy_", copy_),
+        mock.patch.object(streaming, "run_as_eager", run),
+        # An error on autograd's own thread could outlive Python and abort the process.
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        torch.compiler.set_memory_budget(CARD)
+        x = torch.randn(512, WIDTH, device="cuda")
+        training = Training(made_on_the_card(), x, CARD).steps(5)
+        assert torch.compiler.memory_report().host_weights > 0
+        with (
+            mock.patch.object(host.Copy, "finish", lambda _: None),
+            pytest.raises(_sanitizer.CUDASanitizerErrors),
+        ):
+            training.steps(1)
+
+
+def test_the_sanitizer_finds_a_race_only_when_a_wait_is_removed():
+    in_new_process(races_with_weights)
 
 
 @pytest.mark.values
@@ -244,7 +308,7 @@ def test_a_copy_that_is_not_waited_for_gives_wrong_values(is_fetch):
         finish(moving)
 
     with mock.patch.object(host.Copy, "finish", forget_some):
-        assert error_with_weights_on_the_host("sgd") > 0
+        assert error_with_weights_on_the_host(OPTIMIZERS["sgd"]) > 0
 
 
 @pytest.mark.values

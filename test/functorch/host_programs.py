@@ -8,6 +8,7 @@ import io
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 
@@ -112,6 +113,31 @@ def train(device, make_optimizer, has_checkpoints=False, after_loading=None):
             optimizer = make_optimizer(trained)
             optimizer.load_state_dict(state)
     for x in trained:
-        state = [y for y in optimizer.state[x].values() if y.dim()]
+        state = optimizer.state[x].values()
+        state = [y for y in state if torch.is_tensor(y) and y.dim() == x.dim()]
         seen += [x.detach().clone(), *((y * x.detach()).sum() for y in state)]
     return seen, net, optimizer
+
+
+@contextlib.contextmanager
+def one_rank(backend):
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def weights_after_ddp(device, has_views):
+    torch.manual_seed(0)
+    net = Net(has_checkpoints=False).to(device)
+    wrapped = DistributedDataParallel(net, gradient_as_bucket_view=has_views)
+    optimizer = OPTIMIZERS["adamw"](net.parameters())
+    for _ in range(3):
+        with wrapped.no_sync():
+            wrapped(torch.randint(WIDTH, (4,), device=device)).backward()
+        wrapped(torch.randint(WIDTH, (4,), device=device)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [*net.parameters()]

@@ -7,13 +7,12 @@ import unittest
 import warnings
 from unittest import mock
 
-from host_programs import Net, OPTIMIZERS, train, WIDTH
+from host_programs import Net, one_rank, OPTIMIZERS, train, weights_after_ddp, WIDTH
 from memory_budget_utils import BudgetTestCase
 
 import torch
 from torch import nn
 from torch._functorch import config
-from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -80,27 +79,12 @@ class TestWeightsOnTheHost(BudgetTestCase):
     @unittest.skipUnless(torch.distributed.is_available(), "needs distributed")
     @parametrize("has_views", [False, True])
     def test_under_ddp(self, has_views):
-        def weights():
-            torch.manual_seed(0)
-            net = Net(has_checkpoints=False)
-            wrapped = DistributedDataParallel(net, gradient_as_bucket_view=has_views)
-            optimizer = OPTIMIZERS["adamw"](net.parameters())
-            for _ in range(3):
-                with wrapped.no_sync():
-                    wrapped(torch.randint(WIDTH, (4,))).backward()
-                wrapped(torch.randint(WIDTH, (4,))).backward()
-                optimizer.step()
-                optimizer.zero_grad()
-            return [*net.parameters()]
-
-        store = torch.distributed.HashStore()
-        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-        self.addCleanup(torch.distributed.destroy_process_group)
-        want = weights()
-        with budget_with_a_host() as places:
-            places.reserve = 4 * LIMIT - 1
-            got = weights()
-            self.assertTrue(all(map(mapped.is_on_host, got)))
+        with one_rank("gloo"):
+            want = weights_after_ddp("cpu", has_views)
+            with budget_with_a_host() as places:
+                places.reserve = 4 * LIMIT - 1
+                got = weights_after_ddp("cpu", has_views)
+                self.assertTrue(all(map(mapped.is_on_host, got)))
         self.assertEqual(got, want, atol=0, rtol=0)
 
     def test_a_closure_and_hooks_run_once_for_all_parts(self):
