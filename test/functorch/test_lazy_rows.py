@@ -7,6 +7,7 @@ import functools
 import io
 import pickle
 import warnings
+from unittest import mock
 
 from memory_budget_utils import slow
 from peak_memory_utils import peak_of, PeakTestCase
@@ -26,6 +27,7 @@ from torch.utils import _pytree as pytree
 with contextlib.suppress(ImportError):
     from torch._functorch._activation_checkpointing.memory_budget.rows import (
         modes,
+        nodes,
         tensor,
     )
     from torch._functorch._activation_checkpointing.memory_budget.tape import values
@@ -98,7 +100,7 @@ LOSSES = {
     "capped": lambda head, y: cross_entropy(head, 3 * torch.tanh(y / 3)),
     "two_heads": lambda head, y: cross_entropy(head, y + head.logits(head.teacher)),
     "one_by_one": lambda head, y: sum(map(F.cross_entropy, y, head.labels)),
-    "halves": lambda head, y: torch.sub(*(x.amax(-1) for x in y.chunk(2))).mean(),
+    "halves": lambda head, y: torch.sub(*(x.max(-1)[0] for x in y.chunk(2))).mean(),
     "metrics": lambda head, y: (y.topk(3).values.mean(-1) * y.argmax(-1)).mean(),
     "margin": lambda head, y: (
         (y.max(-1).values - y.mean(-1)).mean() + y.square().mean()
@@ -108,6 +110,41 @@ LOSSES = {
     "focal": focal,
     "edited": edited,
 }
+
+
+def both_ways(loss):
+    return lambda s, k: loss(s, k, 1) + loss(s, k, 0)
+
+
+# Each is given the scores of all pairs, and the numbers of their rows.
+CONTRASTIVE = {
+    "transposed": lambda s, k: F.cross_entropy(s, k) + F.cross_entropy(s.T, k),
+    "copied": lambda s, k: F.cross_entropy(s, k) + F.cross_entropy(s.T.contiguous(), k),
+    "scaled": lambda s, k: F.cross_entropy(s / 2, k) + F.cross_entropy(s.t() / 2, k),
+    "diag": both_ways(lambda s, k, d: -s.log_softmax(d).diag().mean()),
+    "diagonal": both_ways(lambda s, k, d: -s.softmax(d).diagonal().log().mean()),
+    "indexed": both_ways(lambda s, k, d: -s.log_softmax(d)[k, k].mean()),
+    "gathered": both_ways(
+        lambda s, k, d: -s.log_softmax(d).gather(d, k.unsqueeze(d)).mean()
+    ),
+    "logsumexp": both_ways(lambda s, k, d: (s.logsumexp(d) - s.diag()).mean()),
+    "ratio": both_ways(lambda s, k, d: -(s.diag().exp() / s.exp().sum(d)).log().mean()),
+    "logsumexp_transposed": lambda s, k: sum(
+        (x.logsumexp(-1) - x.diagonal()).mean() for x in (s, s.T)
+    ),
+    "nll_transposed": lambda s, k: (
+        F.nll_loss(s.log_softmax(1), k) + F.nll_loss(s.log_softmax(0).T, k)
+    ),
+    "hardest": both_ways(lambda s, k, d: s.detach().amax(d).mean() * s.mean()),
+}
+
+
+class Scores(Head):
+    """Its logits are square, and have no bias."""
+
+    def __init__(self, is_lazy, count=12):
+        super().__init__(is_lazy, (count,), count)
+        self.linear.bias, self.leaves = None, self.leaves[:2]
 
 
 class Reverse(torch.autograd.Function):
@@ -214,7 +251,7 @@ UNCOMPARABLE = (
         "Tensor",
     ),
     *("_thread", "use_", "save", "load", "typename", "type_as_", "backward", "fork"),
-    "has_torch_function",
+    *("has_torch_function", "lowrank"),
     *("quantize", "fbgemm", "sym_", "is_set_to", "wait", "dlpack", "hash", "cond"),
 )
 # What a function is given after the logits.
@@ -237,12 +274,12 @@ def every_function():
                     yield f"{owner.__name__}.{name}", function
 
 
-def outcome(use, is_lazy, moment):
+def outcome(use, is_lazy, moment, kind=Head):
     """Return the results, the logits afterwards and the gradients, or the error."""
-    head = Head(is_lazy)
+    head = kind(is_lazy)
     y = head.logits()
     if moment == "after_the_step":
-        cross_entropy(head, y).backward()
+        F.cross_entropy(y.flatten(0, -2), head.labels.flatten()).backward()
         if is_lazy:
             tensor.before_update()
         torch.optim.SGD(head.leaves[1:], 1).step()
@@ -284,6 +321,20 @@ class TestLazyRows(PeakTestCase):
         self.assertEqual(*found)
         self.assertLess(peaks[1], 2 * 128 * 1024 * 8 / 3)
 
+    @parametrize("name", [*CONTRASTIVE])
+    def test_a_contrastive_loss_is_chunked(self, name):
+        found, peaks = [], []
+        for is_lazy in (False, True):
+            head = Scores(is_lazy, 160)
+
+            def step(head=head):
+                loss = CONTRASTIVE[name](head.logits(), torch.arange(160))
+                found.append([loss, *head.gradients(loss)])
+
+            peaks.append(peak_of(step))
+        self.assertEqual(*found)
+        self.assertLess(peaks[1], 160 * 160 * 8 / 2)
+
     @parametrize("name,products", [("plain", 3), ("sum", 3), ("capped", 4)])
     def test_a_plain_cross_entropy_takes_no_more_matmuls(self, name, products):
         head = Head(True, (2, 128), 1024)
@@ -307,21 +358,39 @@ class TestLazyRows(PeakTestCase):
 
     @parametrize("moment", [*map(slow, ("training", "no_grad", "after_the_step"))])
     def test_every_function_and_method(self, moment):
+        self.check_every_function(moment, ARGUMENTS, Head, torch.positive)
+
+    def check_every_function(self, moment, all_arguments, kind, take):
         compared, differences = 0, {}
         for name, function in every_function():
-            for arguments in ARGUMENTS:
+            for arguments in all_arguments:
 
                 def use(head, y, function=function, arguments=arguments):
-                    return function(y, *arguments(y))
+                    return function(take(y), *arguments(take(y)))
 
-                if not isinstance(want := outcome(use, False, moment), type):
-                    got, compared = outcome(use, True, moment), compared + 1
+                if not isinstance(want := outcome(use, False, moment, kind), type):
+                    got, compared = outcome(use, True, moment, kind), compared + 1
                     try:
                         self.assertEqual(got, want)
                     except AssertionError as error:
                         differences[name] = str(error)[:80]
         self.assertFalse(differences)
         self.assertGreater(compared, 1000)
+
+    @parametrize("view", [*map(slow, ("positive", "t"))])
+    def test_every_function_on_square_scores(self, view):
+        arguments = [lambda y: (0,), lambda y: (0, True), *ARGUMENTS]
+        self.check_every_function("training", arguments, Scores, getattr(torch, view))
+
+    def test_a_maximum_has_a_gradient_though_the_whole_rounds_otherwise(self):
+        whole, found = nodes.Head.whole, []
+        for is_lazy in (False, True):
+            head = Head(is_lazy)
+            with mock.patch.object(nodes.Head, "whole", lambda x: whole(x) + 1e-12):
+                loss = (y := head.logits()).amax(-1).sum()
+                y.tolist()
+            found.append(head.gradients(loss))
+        self.assertEqual(*found)
 
     def test_a_loss_with_no_labels_has_no_gradient(self):
         head = Head(True)

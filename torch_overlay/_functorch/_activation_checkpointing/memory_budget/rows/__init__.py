@@ -7,7 +7,9 @@ its ops take the same path, so hooks, custom functions and no_grad need no cases
 
 nodes.py          expressions that can be computed for any range of rows
 rules.py          which ops treat each row alone, and what each of them gives
-columns.py        the transposes of such expressions
+transposes.py     the same for transposed arguments
+columns.py        expressions for a transpose, and for a softmax along columns
+elements.py       single elements, such as a diagonal
 products.py       the matmuls of a head's backward pass, which share one pass
 cross_entropy.py  takes those in the forward pass, where the loss allows it
 tensor.py         the tensor that scripts see

@@ -1,4 +1,4 @@
-"""Expressions for the transpose of another, as a contrastive loss needs."""
+"""Transposes and ops along columns, as a contrastive loss's second direction needs."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from .nodes import Head, Held, Node, Pass, RowOp
+from .nodes import Given, Head, Held, Node, Pass, RowOp
 
 
 aten = torch.ops.aten
+_ELEMENTWISE = aten._to_copy, aten.zeros_like, aten.ones_like, aten.masked_fill
 _SCALINGS = aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar
 
 
@@ -34,12 +35,62 @@ def transposed(node: Node) -> Node | None:
     if isinstance(node, Head) and node.bias is None:
         size = node.nbytes * node.chunk // node.count
         return Head(size, node.weight.tensor.T, node.hidden.tensor.T, None)
-    if not isinstance(node, RowOp) or not _is_elementwise(node.op):
+    if not isinstance(node, RowOp) or not is_elementwise(node.op):
         return None
-    args = [transposed(x) if isinstance(x, Node) else x for x in node.args]
-    if all(isinstance(x, Node) or _is_scalar(x) for x in args):
-        return RowOp(node.op, *args, **node.kwargs)
-    return None
+    args = [*node.args]
+    for k, x in enumerate(args):
+        if isinstance(x, Node):
+            if (found := transposed(x)) is None:
+                return None
+            args[k] = found
+        elif isinstance(x, Held) and x.tensor.dim():
+            args[k] = Given(x.tensor[:, None].expand(node.sample.shape[1], 1))
+    return RowOp(node.op, *args, **node.kwargs)
+
+
+def logsumexp(node: Node) -> torch.Tensor:
+    top, rest = _top_and_rest(node)
+    return top.where(top.isinf(), top + rest).to(node.sample.dtype)
+
+
+def softmax(node: Node, is_logarithm: bool, dtype: torch.dtype) -> Node:
+    for x in _top_and_rest(node):
+        node = RowOp(aten.sub.Tensor, node, Held(x))
+    return _cast(node if is_logarithm else RowOp(aten.exp.default, node), dtype)
+
+
+def softmax_backward(
+    gradient: Node, result: Node, is_logarithm: bool, dtype: torch.dtype
+) -> Node:
+    gradient, result = (_cast(x, _wide(x)) for x in (gradient, result))
+    if is_logarithm:
+        result = RowOp(aten.exp.default, result)
+    else:
+        gradient = RowOp(aten.mul.Tensor, gradient, result)
+    run = Pass(gradient)
+    total: Any = sum(run.get(gradient, *chunk).sum(0) for chunk in run.chunks())
+    share = RowOp(aten.mul.Tensor, result, Held(total))
+    return _cast(RowOp(aten.sub.Tensor, gradient, share), dtype)
+
+
+def _top_and_rest(node: Node) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return each column's maximum, and what its logsumexp adds to that."""
+    total = node.sample.new_zeros(node.sample.shape[1], dtype=_wide(node))
+    top, run = total + torch.finfo(total.dtype).min, Pass(node)
+    for start, stop in run.chunks():
+        rows = run.get(node, start, stop)
+        before, top = top, top.maximum(rows.amax(0))
+        total = total * (before - top).exp() + (rows - top).exp_().sum(0)
+    return top, total.log()
+
+
+def _wide(node: Node) -> torch.dtype:
+    return torch.promote_types(node.sample.dtype, torch.float32)
+
+
+def _cast(node: Node, dtype: torch.dtype) -> Node:
+    is_cast = node.sample.dtype != dtype
+    return RowOp(aten._to_copy.default, node, dtype=dtype) if is_cast else node
 
 
 def terms_of(node: Node) -> list[tuple[Node, bool]]:
@@ -62,8 +113,9 @@ def terms_of(node: Node) -> list[tuple[Node, bool]]:
     return terms if is_usual and any(flag for _, flag in terms) else [(node, False)]
 
 
-def _is_elementwise(op: Any) -> bool:
-    return torch.Tag.pointwise in op.tags or op is aten._to_copy.default
+def is_elementwise(op: Any) -> bool:
+    is_known = torch.Tag.pointwise in op.tags or op.overloadpacket in _ELEMENTWISE
+    return is_known and torch.Tag.nondeterministic_seeded not in op.tags
 
 
 def _is_scalar(x: object) -> bool:

@@ -101,6 +101,11 @@ class _WideGradientMode(TransparentMode):
         self._shape, self._chunk = [*shape], chunk
 
     def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_diagonal = op is aten.diagonal_backward.default and len(self._shape) == 2
+        is_main = is_diagonal and [*args[1:3]] == [self._shape, 0]
+        if is_main and is_dense(args[0]) and not torch.is_grad_enabled():
+            with as_a_kernel_runs():
+                return tensor.wrap(rules.on_a_diagonal(args[0], args[1], self._chunk))
         is_zeros = op in (aten.zeros.default, aten.new_zeros.default)
         makes_one = is_zeros or op is aten.expand.default
         # A second derivative would have to know that an expanded tensor is a view.

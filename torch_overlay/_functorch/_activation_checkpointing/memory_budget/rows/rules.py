@@ -10,9 +10,10 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils import _pytree as pytree
 
-from . import cross_entropy
-from .columns import Columns, terms_of, transposed
+from . import columns, cross_entropy, elements
+from .columns import is_elementwise, terms_of, transposed
 from .nodes import Given, heads_of, Held, Node, Pass, Rearranged, RowOp, Run
 from .products import head_for, key_of, Products
 
@@ -33,7 +34,6 @@ class Transposed(NamedTuple):
 
 # Each run of rows takes a matmul of its own.
 _MOST_RUNS = 1024
-_ELEMENTWISE = (aten._to_copy, aten.zeros_like, aten.ones_like, aten.masked_fill)
 # These work along one axis. Each has the place of that axis among its arguments.
 _WIDE_RESULTS = {
     **dict.fromkeys((aten._softmax.default, aten._log_softmax.default), 1),
@@ -41,24 +41,31 @@ _WIDE_RESULTS = {
     aten._softmax_backward_data.default: 2,
     aten._log_softmax_backward_data.default: 2,
 }
-_SMALL_RESULTS = {
+SMALL_RESULTS = {
     **dict.fromkeys((aten.sum.dim_IntList, aten.mean.dim, aten.logsumexp.default), 1),
     **dict.fromkeys((aten.amax.default, aten.max.dim, aten.argmax.default), 1),
     **dict.fromkeys((aten.amin.default, aten.min.dim, aten.argmin.default), 1),
     aten.gather.default: 1,
     aten.topk.default: 2,
 }
-_ON_COLUMNS = aten._softmax.default, aten._log_softmax.default, aten.argmax.default
+SOFTMAXES = aten._softmax.default, aten._log_softmax.default
+BACKWARDS = (
+    *(aten._softmax_backward_data.default, aten._log_softmax_backward_data.default),
+    aten.nll_loss_backward.default,
+)
 
 
 def apply(op: Any, args: Any, kwargs: dict[str, Any], trains: bool) -> Any:
     """Return lazy or real results. trains is whether autograd records the op."""
+    if trains and op in (aten.amax.default, aten.amin.default):
+        # Their backward looks for the result, which another matmul may round otherwise.
+        return None
     if op is aten.mm.default:
         return _matmul(*args)
+    if op in (aten.index.Tensor, aten.index_put.default):
+        return _at_positions(*args, **kwargs)
     if not all(map(_is_flat, args[1:])):
         return None
-    if any(isinstance(x, Transposed) for x in args):
-        return _on_transposed(op, args, kwargs, trains)
     if any(isinstance(x, (torch.Tensor, Lazy)) for x in kwargs.values()):
         return None
     if op in (aten.cat.default, aten.stack.default):
@@ -71,12 +78,11 @@ def apply(op: Any, args: Any, kwargs: dict[str, Any], trains: bool) -> Any:
         return _likelihood_backward(*args)
     if op in (aten.sum.default, aten.mean.default):
         return None if kwargs else _total(op, args[0])
-    if op in _WIDE_RESULTS or op in _SMALL_RESULTS:
+    if op in _WIDE_RESULTS or op in SMALL_RESULTS:
         return _along_an_axis(op, [*args], kwargs, trains)
-    is_elementwise = torch.Tag.pointwise in op.tags or op.overloadpacket in _ELEMENTWISE
-    if not is_elementwise or torch.Tag.nondeterministic_seeded in op.tags:
+    if not is_elementwise(op) or op._schema.is_mutable:
         return None
-    return None if op._schema.is_mutable else _elementwise(op, args, kwargs, trains)
+    return _elementwise(op, args, kwargs, trains)
 
 
 def rearranged(numbers: torch.Tensor, sources: list[Node]) -> Node | None:
@@ -100,27 +106,6 @@ def rearranged(numbers: torch.Tensor, sources: list[Node]) -> Node | None:
 
 def numbers_for(lead: tuple[int, ...], first: int = 0) -> torch.Tensor:
     return torch.arange(first, first + math.prod(lead), device="cpu").view(lead)
-
-
-def _on_transposed(op: Any, args: Any, kwargs: Any, trains: bool) -> Any:
-    """These are the ops of a contrastive loss's second direction, in both passes."""
-    x, *rest = args
-
-    def by_rows(node: Node) -> Lazy:
-        return Lazy(node, (node.count,))
-
-    if op is aten.add.Tensor and {type(x), type(rest[0])} == {Lazy, Transposed}:
-        args = [by_rows(Columns(y.node)) if type(y) is Transposed else y for y in args]
-        return apply(op, args, kwargs, trains)
-    has_tensors = any(isinstance(y, (torch.Tensor, Lazy, Transposed)) for y in rest)
-    if not isinstance(x, Transposed) or has_tensors:
-        return None
-    if op is aten._to_copy.default and "memory_format" not in kwargs:
-        found = apply(op, [by_rows(x.node)], kwargs, trains)
-        return found and Transposed(found.node)
-    if op in _ON_COLUMNS and (node := transposed(x.node)) is not None:
-        return apply(op, [by_rows(node), *rest], kwargs, trains)
-    return None
 
 
 def _is_flat(x: object) -> bool:
@@ -152,8 +137,8 @@ def _row_op(op: Any, args: Any, kwargs: Any, trains: bool, broadcasts: bool) -> 
 
 def _given(x: torch.Tensor, chunk: int = 0) -> Given:
     width = x.shape[-1]
-    columns = x[..., :1] if x.stride(-1) == 0 else x
-    return Given(columns.reshape(-1, columns.shape[-1]).expand(-1, width), chunk)
+    x = x[..., :1] if x.stride(-1) == 0 else x
+    return Given(x.reshape(-1, x.shape[-1]).expand(-1, width), chunk)
 
 
 def repeated(x: torch.Tensor, chunk: int) -> Lazy:
@@ -175,7 +160,7 @@ def _elementwise(op: Any, args: Any, kwargs: Any, trains: bool) -> Lazy | None:
 
 def _along_an_axis(op: Any, args: list[Any], kwargs: Any, trains: bool) -> Any:
     node, lead = next(x for x in args if isinstance(x, Lazy))
-    place, rank = (_WIDE_RESULTS | _SMALL_RESULTS)[op], len(lead) + 1
+    place, rank = (_WIDE_RESULTS | SMALL_RESULTS)[op], len(lead) + 1
     given = (
         args[place] if place < len(args) else op._schema.arguments[place].default_value
     )
@@ -192,11 +177,73 @@ def _along_an_axis(op: Any, args: list[Any], kwargs: Any, trains: bool) -> Any:
         keeps = len(args) > 2 and args[2]
         total = _product(node, "bias", None)
         return total if total is None else total.view(*[1] * len(lead) * keeps, -1)
+    args[place : place + 1] = [[-1] if isinstance(given, list) else -1]
+    if (rank, axes) == (2, [0]):
+        return None if kwargs else _along_columns(op, args, trains)
     if axes != [rank - 1]:
         return None
-    args[place : place + 1] = [[-1] if isinstance(given, list) else -1]
     found = _row_op(op, args, kwargs, trains, broadcasts=False)
     return found if found is None or op in _WIDE_RESULTS else _computed(found)
+
+
+def _along_columns(op: Any, args: list[Any], trains: bool) -> Any:
+    """Its axis has been set to -1."""
+    x, *rest = args
+    if not (isinstance(x, Lazy) and x.node.sample.is_floating_point()):
+        return None
+    node, dtype = x.node, x.node.sample.dtype
+    if op in SOFTMAXES:
+        dtype = torch.float32 if rest[1] else dtype
+        return by_rows(columns.softmax(node, op is SOFTMAXES[1], dtype))
+    if op in BACKWARDS and isinstance(rest[0], Lazy):
+        result, is_logarithm = rest[0].node, op is BACKWARDS[1]
+        return by_rows(columns.softmax_backward(node, result, is_logarithm, rest[2]))
+    if op is aten.logsumexp.default:
+        return columns.logsumexp(node).view(*[1] * (rest[1:] == [True]), -1)
+    if op is aten.gather.default and getattr(rest[1], "shape", ())[:1] == (1,):
+        rows = rest[1][0]
+        found = _at_positions(x, [rows, _numbers_like(rows)])
+        return None if found is None else found[None]
+    if op is aten.scatter_add.default and getattr(rest[1], "shape", ())[:1] == (1,):
+        rows, values = rest[1][0], rest[2][0]
+        return _at_positions(x, [rows, _numbers_like(rows)], values, True)
+    if op not in SMALL_RESULTS or not has_one_tensor(args):
+        return None
+    other = transposed(node)
+    found = other and _along_an_axis(op, [by_rows(other), *rest], {}, trains)
+    return pytree.tree_map_only(torch.Tensor, lambda y: y.t().contiguous(), found)
+
+
+def _at_positions(x: Any, index: Any, values: Any = None, adds: bool = False) -> Any:
+    """Read the elements of a matrix that two vectors name, or add values to them."""
+    if not isinstance(x, Lazy) or len(x.lead) != 1 or len(index) != 2:
+        return None
+    if (found := elements.positions(x.node, *index)) is None:
+        return None
+    if values is None:
+        return elements.picked(x.node, *found)
+    is_usual = isinstance(values, torch.Tensor) and values.shape == found[0].shape
+    if not (adds and is_usual and values.dtype == x.node.sample.dtype):
+        return None
+    return by_rows(elements.Scattered(x.node, *found, values))
+
+
+def on_a_diagonal(values: torch.Tensor, shape: list[int], chunk: int) -> Any:
+    """Return a matrix of zeros but for its main diagonal."""
+    zeros = repeated(values.new_zeros(()).expand(shape), chunk)
+    return _at_positions(zeros, [_numbers_like(values)] * 2, values, True)
+
+
+def _numbers_like(x: torch.Tensor) -> torch.Tensor:
+    return torch.arange(len(x), device=x.device)
+
+
+def by_rows(node: Node) -> Lazy:
+    return Lazy(node, (node.count,))
+
+
+def has_one_tensor(args: Any) -> bool:
+    return sum([isinstance(x, (torch.Tensor, Lazy, Transposed)) for x in args]) == 1
 
 
 def _computed(x: Lazy) -> Any:

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from ..heads.lazy_tensor import announce_read, FACTORIES, LazyTensor, LazyValue
 from ..storages import is_dense
 from ..tape.stretch import as_a_kernel_runs
-from . import rules
+from . import elements, rules, transposes
 from .nodes import heads_of, Node
 from .rules import Lazy, Transposed
 
@@ -114,6 +114,11 @@ class RowTensor(LazyTensor):
             op.name(), "CompositeImplicitAutograd"
         ):
             return op.decompose(*args, **kwargs)
+        if op in _DIAGONALS and not args[0].is_computed:
+            diagonal = args[0]._derived(aten.diagonal.default, args[1:], kwargs)
+            if torch.is_grad_enabled() and args[0].requires_grad:
+                _note_reduction(args[0])
+            return diagonal if is_view else diagonal.clone()
         if not is_view and op.overloadpacket not in FACTORIES:
             if (result := _by_rows(op, args, kwargs)) is not None:
                 return result
@@ -125,12 +130,16 @@ class RowTensor(LazyTensor):
     def _storage(self) -> _Rows:
         return self._value.root()  # type: ignore[return-value]
 
-    def _operand(self) -> Lazy | Transposed | None:
-        """Describe it by its layout, if that is of whole rows of its storage."""
+    def _operand(self) -> Lazy | Transposed | torch.Tensor | None:
+        """Describe it by its layout, if that is of whole rows. Compute a diagonal."""
         node, like = self._storage().node, self._like
         width, lead = node.sample.shape[1], tuple(like.shape[:-1])
         if like.dtype != node.sample.dtype or like.is_neg() or like.is_conj():
             return None
+        if like.stride() == (width + 1,) and like.numel():
+            places = torch.arange(len(like), device=self.device) * (width + 1)
+            places += like.storage_offset()
+            return elements.picked(node, places // width, places % width)
         if like.shape == (width, node.count) and like.stride() == (1, width):
             return Transposed(node)
         if not like.dim() or (like.shape[-1], like.stride(-1)) != (width, 1):
@@ -156,6 +165,7 @@ _READERS = [
     for name in ("numpy", "tolist", "data_ptr", "const_data_ptr")
     if hasattr(torch.Tensor, name)
 ]
+_DIAGONALS = aten.diagonal.default, aten.diagonal_copy.default
 _LOSSES = (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss)
 
 
@@ -184,17 +194,23 @@ def _by_rows(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         operands = pytree.tree_map_only(torch.Tensor, lambda x: described[id(x)], args)
         if op._schema.is_mutable:
             return _in_place(op, args[0], operands, kwargs, trains)
-        result = rules.apply(op, operands, kwargs, trains)
+        if all(isinstance(x, torch.Tensor) for x in described.values()):
+            return op(*operands, **kwargs)
+        result = transposes.apply(op, operands, kwargs, trains)
         if isinstance(result, Lazy):
             return wrap(result)
         if isinstance(result, Transposed):
             x = wrap(Lazy(result.node, (result.node.count,)))
             return x._derived(aten.t.default, (), {}) if type(x) is RowTensor else x.T
         if trains and result is not None and op is not aten.nll_loss_forward.default:
-            number = torch._C._autograd._get_sequence_nr() - 1
-            reductions[number] = lazy[0].shape, lazy[0]._storage().node.chunk
+            _note_reduction(lazy[0])
         return result
     return None
+
+
+def _note_reduction(x: RowTensor) -> None:
+    number = torch._C._autograd._get_sequence_nr() - 1
+    reductions[number] = x.shape, x._storage().node.chunk
 
 
 @contextlib.contextmanager
@@ -224,7 +240,7 @@ def _in_place(op: Any, x: Any, operands: Any, kwargs: Any, trains: bool) -> Any:
     functional = getattr(getattr(aten, name[:-1], None), op._overloadname, None)
     if functional is None or old.node is not x._storage().node:
         return None
-    new = rules.apply(functional, operands, kwargs, trains)
+    new = transposes.apply(functional, operands, kwargs, trains)
     if (
         not isinstance(new, Lazy)
         or new.lead != old.lead
