@@ -103,6 +103,18 @@ def test_a_step_that_runs_out_under_faster_plans_can_be_tried_again():
     assert run.steps().peak() > 1100 * MB
 
 
+def test_a_cache_that_passes_the_budget_is_emptied_and_nothing_moves():
+    model, x = torch.nn.Embedding(8, 256).cuda(), torch.zeros(8).long().cuda()
+    run = Training(model, x, 300 * MB).steps()
+    # The allocator keeps a cache for each stream.
+    for stream in [torch.cuda.Stream() for _ in range(6)]:
+        with torch.cuda.stream(stream):
+            allocate(100 * MB)
+        run.steps(1)
+    assert (run.warnings, torch.compiler.memory_report().pinned_bytes) == ([], 0)
+    assert torch.cuda.memory_reserved() < 100 * MB
+
+
 @pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.parametrize("steps", [2, 4])
 def test_a_model_that_the_script_deletes_leaves_the_card(is_compiled, steps):

@@ -36,6 +36,18 @@ def test_it_fits_the_card_with_no_compile_and_moves_nothing():
     assert 0.8 * 1300 * MB <= run.peak() <= 1300 * MB
 
 
+def test_the_report_says_what_a_gigabyte_more_would_save():
+    reports = []
+    for budget in (1300, 2300, 9000):
+        Training(*blocks(12), budget * MB).steps()
+        reports.append(torch.compiler.memory_report())
+    low, high, roomy = reports
+    saved = low.replay_seconds - high.replay_seconds
+    assert low.seconds_per_gigabyte == pytest.approx(saved, rel=0.4)
+    assert 1 > low.replay_share > high.replay_share > roomy.replay_share == 0
+    assert "1 GB more" in str(low) and "1 GB more" not in str(roomy)
+
+
 def test_an_op_that_runs_out_of_memory_is_given_room_and_run_again():
     def fill_the_card(*_):
         torch.cuda.empty_cache()
@@ -49,6 +61,26 @@ def test_an_op_that_runs_out_of_memory_is_given_room_and_run_again():
     errors = torch.cuda.memory_stats()["num_ooms"]
     run.steps(1)
     assert torch.cuda.memory_stats()["num_ooms"] > errors
+
+
+@pytest.mark.parametrize("host", [0, "4GB"])
+def test_a_steady_backward_pass_that_runs_out_of_memory_goes_on(host):
+    def fill_the_card(gradient):
+        torch.cuda.empty_cache()
+        size = 1300 * MB - torch.cuda.memory_reserved() - 21 * MB
+        ballast = torch.empty(size, dtype=torch.uint8, device="cuda")
+        gradient.repeat(8, 1, 1)
+        del ballast
+
+    limit_card(1300 * MB)
+    with torch._functorch.config.patch(activation_memory_host_budget=host):
+        run = Training(*blocks(8), 1300 * MB).steps()
+        errors = torch.cuda.memory_stats()["num_ooms"]
+        loss = run.model(run.x).mean()
+        loss.grad_fn.register_hook(lambda inputs, _: fill_the_card(inputs[0]))
+        loss.backward()
+        assert torch.cuda.memory_stats()["num_ooms"] > errors
+        assert torch.compiler.memory_report().pinned_bytes == 0
 
 
 def test_the_budget_moves_to_the_device_that_is_trained_on():

@@ -170,7 +170,8 @@ def _run_chunk(
                 torch._dynamo.maybe_mark_dynamic(x, spec.span[1])
         for x in mask:
             torch._dynamo.maybe_mark_dynamic(x, 0)
-    return iter(_compiled(text)(*chunks, *scalars, *mask))
+    values: list[torch.Tensor] = _compiled(text)(*chunks, *scalars, *mask)
+    return iter(values)
 
 
 def _chunks(count: int, most: int) -> list[tuple[int, int]]:

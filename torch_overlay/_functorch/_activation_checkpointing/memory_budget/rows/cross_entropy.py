@@ -32,33 +32,37 @@ def negative_log_likelihood(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return what nll_loss_forward does. trains is whether a backward pass may come."""
     labels = Given(target), None if weight is None else Held(weight)
-    losses = RowOp(aten.nll_loss_forward.default, node, *labels, _NONE, ignored)
-    dtype, head = node.sample.dtype, _head_below(node)
-    roots, products = [losses], None
+    dtype, head, products = node.sample.dtype, _head_below(node), None
     # In float16, a gradient would underflow without the scaler's factor.
     if trains and reduction != _NONE and head and head.sample.dtype != torch.float16:
-        one = Held(node.sample.new_ones(()))
-        args = one, node, *labels, _SUM, ignored, one
-        gradient = RowOp(aten.nll_loss_backward.default, *args)
-        gradient = RowOp(
-            aten._log_softmax_backward_data.default, gradient, node, -1, dtype
-        )
-        roots.append(RowOp(aten.to.dtype, gradient, head.sample.dtype))
-        products = Products.for_head(roots[1], head)
-    run, found = Pass(*roots), []
+        products = Products.for_head(head, head)
+    run, found, counts = Pass(node), [], target != ignored
+    places = target.long() * counts
+    factors = counts if weight is None else weight[places] * counts
     for start, stop in run.chunks():
-        found.append(run.get(losses, start, stop)[0])
+        rows, mine = run.get(node, start, stop), slice(start, stop)
+        found.append(
+            aten.nll_loss_forward(rows, target[mine], weight, _NONE, ignored)[0]
+        )
         if products is not None:
-            products.add(run.get(roots[1], start, stop), start, stop)
+            rows = _gradient(rows, places[mine], factors[mine], products.dtype)
+            products.add(rows, start, stop)
+        del rows
     if products is not None and head is not None and isinstance(node, RowOp):
         node.guess = _Guess(head, _identity(*labels, ignored), labels, products)
     if reduction == _NONE:
         return torch.cat(found), node.sample.new_zeros(())
-    wide, counts = torch.promote_types(dtype, torch.float32), target != ignored
-    if weight is not None:
-        counts = weight[target.long() * counts] * counts
-    total, count = torch.cat(found).sum(dtype=wide), counts.sum(dtype=wide)
+    wide = torch.promote_types(dtype, torch.float32)
+    total, count = torch.cat(found).sum(dtype=wide), factors.sum(dtype=wide)
     return (total / count if reduction == _MEAN else total).to(dtype), count.to(dtype)
+
+
+def _gradient(logarithms: Any, places: Any, factors: Any, dtype: torch.dtype) -> Any:
+    """Return that of the logits, for a sum. It overwrites logarithms, to save room."""
+    rows = logarithms.to(torch.promote_types(logarithms.dtype, torch.float32)).exp_()
+    rows.scatter_add_(1, places[:, None], rows.new_full((len(rows), 1), -1))
+    result = rows if rows.dtype == dtype else torch.empty_like(rows, dtype=dtype)
+    return torch.mul(rows, factors[:, None], out=result)
 
 
 def guessed_products(gradient: Node, head: Head) -> dict[object, torch.Tensor] | None:

@@ -118,6 +118,7 @@ class BudgetController:
             self._eager_allocations or [],
             self.left_alone(),
             self.eager.dropped_bytes,
+            self.eager.costs,
         )
 
     def judge_last_step(self) -> None:
@@ -133,6 +134,9 @@ class BudgetController:
             return
         if run.steps.ends_before_a_batch(recorder.snapshot.has_optimizer):
             self._end_step()
+        if self._judge.empties_cache and not run.steps.batches:
+            # The last step's gradients have been freed since it ended.
+            run.device.release_cache()
         if run.offloader is not None:
             run.offloader.before_batch()
             if not (run.steps.count or run.steps.batches):
@@ -202,10 +206,11 @@ class BudgetController:
             device.release_cache()
             meter.glance()
         else:
-            self._judge.judge(meter.glance())
-        if self.graphs.only_just_fits:
+            self._judge.judge_steady(meter.glance())
+        if self.graphs.only_just_fits or self._judge.empties_cache:
             # Each step then starts as the one did that was seen to fit.
             device.release_cache()
+            meter.glance()
 
     def _end_measured_step(self, step: MeasuredStep, is_warm_up: bool) -> None:
         run = self.run

@@ -10,6 +10,7 @@ import torch
 
 from ..context import is_in_backward
 from ..tape import host_copies
+from ..tape.replay_costs import ReplayCosts
 from ..tape.schedule import LOWEST, Sample
 from ..tape.tape import Tape, TapeObserver
 from .call_sizes import CallSizes
@@ -65,10 +66,12 @@ class EagerPlanner(TapeObserver):
         self._leaving: list[OffloadedStorage] = []
         # The bytes that the last whole step has dropped, and the total before it ended.
         self.dropped_bytes = self._dropped_before = 0
+        # Of that step too.
+        self.costs = ReplayCosts()
         run.fallbacks.append(self.use_lowest_plan)
         run.on_move = self._on_move
         if run.placement is not None:
-            run.placement.streamer.make_room = self._make_room
+            run.placement.streamer.make_room = self.tape.make_room
 
     @property
     def plan(self) -> EagerPlan:
@@ -107,6 +110,7 @@ class EagerPlanner(TapeObserver):
         finally:
             self._depth -= 1
             self._finish_leaving()
+            self._guard_the_peak()
 
     def run_inference(
         self, kind: object, tensors: list[torch.Tensor], forward: Callable[[], Any]
@@ -205,6 +209,7 @@ class EagerPlanner(TapeObserver):
         self._has_calls = self._was_lowest = self._was_faster = False
         self._most_logits, total = Logits(), self.tape.holdings.dropped_bytes
         self.dropped_bytes, self._dropped_before = total - self._dropped_before, total
+        self.costs, self.tape.costs = self.tape.costs, ReplayCosts()
 
     def skips_checkpoints_from_now(self, limit: Limit) -> bool:
         """The tape can take a checkpoint's place if there is room to record it."""
@@ -315,9 +320,6 @@ class EagerPlanner(TapeObserver):
         self._profile, self._largest_logits = EagerProfile(), 0
         self._sizes.forget()
 
-    def _make_room(self) -> bool:
-        return self.on_shortage() if is_in_backward() else self.tape.make_room()
-
     def _move_weights(self, move: Callable[[], bool]) -> bool:
         offloader = self._run.offloader
         return offloader is not None and offloader.may_move() and move()
@@ -332,6 +334,16 @@ class EagerPlanner(TapeObserver):
         is_tight = may_move and placement.level > _TIGHT * placement.room
         if placement.has_weights_on_host or is_tight or run.steps.offloaded_bytes:
             placement.streamer.start()
+
+    def _guard_the_peak(self) -> None:
+        """A plan fills the card, and how memory fragments varies from step to step.
+
+        The recorder tries a forward pass's ops again, and this mode those that follow.
+        """
+        placement, limit = self._run.placement, self._run.limit
+        if placement and limit and limit.is_near_capacity and not self._depth:
+            if self.plan.allowance is not None:
+                placement.streamer.start()
 
     def _offload(self, excess: float) -> float:
         """Return what is still over."""

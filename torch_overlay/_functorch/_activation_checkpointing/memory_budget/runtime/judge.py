@@ -1,7 +1,7 @@
 """Judges each step against the limit, and picks the remedy for one that is over.
 
-The remedies, in order, are to go back to the base plans, to make lower ones, to offload
-more, and to tell the user what budget would do.
+The remedies, in order, are to go back to the base plans, to make lower ones, to empty
+the cache after each step, to offload more, and to tell the user what budget would do.
 """
 
 from __future__ import annotations
@@ -44,6 +44,8 @@ class StepJudge:
         self._graphs, self._eager = graphs, eager
         # By how much a step was over when more was last offloaded.
         self._last_excess = math.inf
+        # Whether each step has to begin with an empty cache, as a measured one does.
+        self.empties_cache = False
 
     def judge_warm_up(self, allocated: int) -> None:
         """Inductor's trials stay within the limit, but cuDNN's take what is free."""
@@ -55,6 +57,22 @@ class StepJudge:
                 self.judge(peak)
             else:
                 self._monitor.record(peak, self._run.steps.shows_need)
+
+    def judge_steady(self, peak: Reading) -> None:
+        """On a card larger than the budget, nothing makes the allocator free a page."""
+        run, limit = self._run, self._run.limit
+        if (
+            limit is not None
+            and peak.high <= limit.allocated
+            and peak.reserved > limit.reserved
+            and run.device.can_release_cache()
+            and not (run.steps.ran_faster_plans or self.empties_cache)
+        ):
+            self.empties_cache = True
+            self._monitor.record(peak, shows_need=False)
+            self._monitor.say_the_cache_is_emptied(limit, peak)
+        else:
+            self.judge(peak)
 
     def judge(self, peak: Reading) -> None:
         monitor, limit, shows_need = (

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from .snapshot import MemorySnapshot
 
 
+# A card with less than this share to spare beyond the budget may refuse a request.
+_NEAR = 0.15
+
+
 class Limit:
     """A budget for the whole run, in bytes of one device."""
 
@@ -43,13 +47,20 @@ class Limit:
     def update(self) -> None:
         """Allow for what libraries and other processes have taken of a card."""
         self._fragmentation: float | None = None
+        self.is_near_capacity = False
         if self._device.is_accelerator:
-            self.reserved = min(self.asked, self._device.capacity(0)[0])
+            capacity = self._device.capacity(0)[0]
+            self.reserved = min(self.asked, capacity)
+            self.is_near_capacity = capacity < (1 + _NEAR) * self.reserved
 
     def margin(self, snapshot: MemorySnapshot) -> int:
         """Return what a new plan should leave unused, for fragmentation."""
+        varying = self.reserved - snapshot.parameters - snapshot.optimizer_state
+        return int(self.fragmentation * max(varying, 0))
+
+    @property
+    def fragmentation(self) -> float:
         # Finding it out walks all of the allocator's blocks, and every pass may ask.
         if self._fragmentation is None:
             self._fragmentation = self._device.fragmentation()
-        varying = self.reserved - snapshot.parameters - snapshot.optimizer_state
-        return int(self._fragmentation * max(varying, 0))
+        return self._fragmentation

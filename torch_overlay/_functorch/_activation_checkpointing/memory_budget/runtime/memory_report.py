@@ -15,6 +15,7 @@ from .report import GraphReport, MemoryReport
 
 if TYPE_CHECKING:
     from ..device.base import AllocationEvent
+    from ..tape.replay_costs import ReplayCosts
     from .allocation import Allocation
     from .state import RunState
 
@@ -31,9 +32,11 @@ def build_report(
     eager: list[tuple[str, int]],
     left_alone: tuple[str, ...],
     dropped_bytes: int,
+    costs: ReplayCosts,
 ) -> MemoryReport:
     snapshot, timeline = run.recorder.snapshot, run.timeline
     device, limit, monitor = run.device, run.limit, run.monitor
+    gigabyte = 1e9 * (1 - limit.fragmentation) if limit and not run.uses_the_host else 0
     report = MemoryReport(
         str(device.where),
         limit.asked if limit else None,
@@ -47,6 +50,9 @@ def build_report(
         allocator_settings=device.allocator_settings(),
         left_alone=left_alone,
         dropped_bytes=dropped_bytes,
+        replay_seconds=costs.seconds,
+        replay_share=costs.seconds / (costs.forward_seconds or 1),
+        seconds_per_gigabyte=costs.saved_by(gigabyte),
     )
     if (offloader := run.offloader) is not None:
         obstacles = filter(None, [offloader.placement.obstacle])

@@ -65,6 +65,15 @@ class Monitor:
         else:
             self.warn("over", message)
 
+    def say_the_cache_is_emptied(self, limit: Limit, peak: Reading) -> None:
+        log.warning(
+            "%s is %s, but a step took %s with its cache. From now on the cache is "
+            "emptied after each step.",
+            limit.setting,
+            format_bytes(limit.reserved),
+            format_bytes(peak.reserved),
+        )
+
     def say_more_is_offloaded(self, limit: Limit, peak: Reading) -> None:
         """That step no longer shows what the script needs."""
         self.warn(

@@ -55,6 +55,12 @@ class MemoryReport:
     host_wait_seconds: float = 0
     # The activations of uncompiled code that a step drops, and computes again.
     dropped_bytes: int = 0
+    # The time of that, also as a share of the forward pass's: estimates.
+    replay_seconds: float = 0
+    replay_share: float = 0
+    # The part of it that 1 GB more would save. While anything is on the host, more
+    # memory brings that back first, and this is 0.
+    seconds_per_gigabyte: float = 0
     # The weights that live on the host. They are not among the parameters above.
     host_weights: int = 0
 
@@ -80,7 +86,14 @@ class MemoryReport:
             lines.append(f"  About {share} of the compiled time is recomputing.")
         if self.dropped_bytes:
             size = format_bytes(self.dropped_bytes)
-            lines.append(f"  Uncompiled code recomputes {size} of activations a step.")
+            lines.append(
+                f"  Uncompiled code recomputes {size} of activations a step, in about "
+                f"{self.replay_seconds:.2g} s, or {self.replay_share:.0%} of the "
+                f"forward pass."
+            )
+            if self.seconds_per_gigabyte:
+                seconds = self.seconds_per_gigabyte
+                lines.append(f"  1 GB more would save about {seconds:.2g} s of that.")
         if self.host_weights:
             size = format_bytes(self.host_weights)
             lines.append(f"  Another {size} of parameters live on the host.")

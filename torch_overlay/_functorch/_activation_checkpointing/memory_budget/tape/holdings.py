@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+import sys
 import weakref
 from collections import Counter
 from typing import NamedTuple, TYPE_CHECKING
@@ -182,6 +183,13 @@ class Holdings:
             x.drop()
             self.dropped_bytes += x.value.size
         self._waiting = []
+
+    def drop_closed(self) -> bool:
+        """Drop all that the closed stretches can, and return whether there was any."""
+        before = self.dropped_bytes
+        self._find_candidates(None)
+        self._drop(math.inf, sys.maxsize)
+        return self.dropped_bytes > before
 
     def first_part(self, stretch: Stretch, last: int) -> int:
         """Return the earliest part to replay, when the backward pass comes to last."""

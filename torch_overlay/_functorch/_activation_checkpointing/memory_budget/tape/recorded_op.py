@@ -39,7 +39,7 @@ class RecordedOp:
 
     __slots__ = (
         *("op", "args", "kwargs", "reads", "writes", "results", "moved_bytes"),
-        *("position", "draw", "settings", "default_dtype"),
+        *("position", "draw", "settings", "default_dtype", "estimate"),
     )
 
     def __init__(self, op: Any) -> None:
@@ -57,6 +57,8 @@ class RecordedOp:
         # Only for an op whose kernel they choose.
         self.settings: kernel_settings.Settings | None = None
         self.default_dtype = torch.get_default_dtype()
+        # Its time, once its stretch has been closed.
+        self.estimate = 0.0
 
     @property
     def made(self) -> list[Value]:

@@ -215,7 +215,14 @@ class Recorder(TransparentMode):
         """Run an op that will not be replayed, and note which memory it has changed."""
         written = [*filter(is_dense, written_by(traits, args, kwargs))]
         before = [before_write(x) for x in written]
-        result = run_as_eager(op, args, kwargs)
+        may_retry = traits.may_repeat and not (traits.written or traits.is_seeded)
+        while True:
+            try:
+                result = run_as_eager(op, args, kwargs)
+                break
+            except torch.OutOfMemoryError:
+                if not (may_retry and self.make_room()):
+                    raise
         for x, old in zip(written, before):
             is_copied = old.snapshot() is not None and x.nbytes < old.size
             value = self._add(x, old.is_temporary, UNRECORDED)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ..device.base import Device
     from .activations import Activation
     from .recorded_op import RecordedOp, View
+    from .replay_costs import ReplayCosts
     from .values import Snapshot, Value
 
 
@@ -214,7 +215,7 @@ class Stretch:
         """Give each value its op's time, and that of the unsaved values before it."""
         seconds, so_far = self.seconds, 0.0
         for op in self.ops:
-            total = op.seconds(device)
+            total = op.estimate = op.seconds(device)
             so_far += total
             for value in {x.value: None for x in op.reads}:
                 if value.activation() is None:
@@ -224,7 +225,9 @@ class Stretch:
             for value in op.made:
                 seconds[value] = total
 
-    def replay(self, first: int, last: int, device_type: str) -> list[Activation]:
+    def replay(
+        self, first: int, last: int, device_type: str, costs: ReplayCosts
+    ) -> list[Activation]:
         """Make the dropped activations of those parts again, and return them."""
         dropped, earlier = self.dropped_in(first, last), self.sources_before(first)
         intact = {x.value: x.tensors[0] for x in self.activations if x.is_intact}
@@ -234,6 +237,7 @@ class Stretch:
             self.remade = {value: lazy_clone(made[value]) for value in earlier}
             for activation in dropped:
                 activation.restore(made[activation.value].untyped_storage())
+        costs.add(replay.seconds, dropped)
         return dropped
 
 
@@ -245,6 +249,7 @@ class _Replay:
     ) -> None:
         self._stretch, self._intact, self._device_type = stretch, intact, device_type
         self._made: dict[Value, torch.Tensor] = {}
+        self.seconds = 0.0
 
     def make(self, wanted: set[Value]) -> dict[Value, torch.Tensor]:
         made = self._made
@@ -255,6 +260,7 @@ class _Replay:
                     copy = self._some_view(old).untyped_storage().clone()
                     made[old] = view_of(copy, (torch.uint8, torch.Size([0]), (1,), 0))
             results = op.run(self._tensor_for, self._device_type)
+            self.seconds += op.estimate
             for place, view in op.results:
                 made[view.value] = _laid_out(results[place], view)
             for old, new in op.writes:

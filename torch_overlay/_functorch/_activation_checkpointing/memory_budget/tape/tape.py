@@ -24,6 +24,7 @@ from .activations import Activation, checked, may_be_output
 from .cuts import Cutter
 from .holdings import Holdings, may_drop
 from .recorder import Recorder
+from .replay_costs import ReplayCosts
 from .schedule import LOWEST, NOTHING_HELD, Sample
 from .values import is_weight, UNRECORDED, value_of
 
@@ -85,6 +86,8 @@ class Tape:
         self._restored: list[weakref.ref[Activation]] = []
         # Of the whole run.
         self.replays = 0
+        # Since its owner last put a new one here.
+        self.costs = ReplayCosts()
 
     @property
     def is_recording(self) -> bool:
@@ -120,6 +123,7 @@ class Tape:
         position = self._cutter.open.end
         self.holdings.begin_batch(position)
         self._starts = [position]
+        self.costs.batches += 1
 
     def run(self, forward: Any, *args: Any, **kwargs: Any) -> Any:
         """Record a call. may_start must hold."""
@@ -222,6 +226,7 @@ class Tape:
             return
         with unobserved(), self.observer.on_failure():
             self.holdings.add(stretch)
+        self.costs.forward_seconds += sum([op.estimate for op in stretch.ops])
         self._starts += [*stretch.joints, stretch.end]
         if self._has_loss and stretch.end == self._cutter.open.end:
             self._spared = weakref.ref(stretch)
@@ -239,6 +244,8 @@ class Tape:
     def make_room(self) -> bool:
         """Go to the lowest plan at once, and return whether that has freed anything."""
         holdings = self.holdings
+        if is_in_backward():
+            return self._make_room_for_a_replay()
         before = holdings.held_bytes - holdings.dropped_bytes
         with unobserved(), self.observer.on_failure():
             holdings.allowance = LOWEST
@@ -337,11 +344,18 @@ class Tape:
     def _replay(self, stretch: Stretch, first: int, last: int) -> list[Activation]:
         while True:
             try:
-                return stretch.replay(first, last, self.device.where.type)
+                return stretch.replay(first, last, self.device.where.type, self.costs)
             except torch.OutOfMemoryError as error:
                 failure = error.with_traceback(None)
-            if not self.observer.on_shortage():
+            if not self._make_room_for_a_replay():
                 raise failure
+
+    def _make_room_for_a_replay(self) -> bool:
+        """A stretch that is being differentiated must not be joined to another."""
+        has_freed = False
+        with unobserved(), self.observer.on_failure():
+            has_freed = self.holdings.drop_closed() or self.observer.on_shortage()
+        return has_freed
 
     def _note_progress(self, stretch: Stretch, position: int) -> None:
         place = bisect.bisect_left(self._starts, position) - 1
