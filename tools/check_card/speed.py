@@ -25,6 +25,10 @@ class Cost(NamedTuple):
     reserved: int
     seconds: float
 
+    def __str__(self) -> str:
+        unit = "ms on a modelled clock" if null_gpu.is_active() else "ms"
+        return f"{self.reserved / 1e9:.2f} GB, {self.seconds * 1e3:.0f} {unit}"
+
 
 def now() -> float:
     torch.cuda.synchronize()
@@ -36,6 +40,9 @@ def measure(budget: int | None = None, **options: Any) -> Cost:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     torch.compiler.set_memory_budget(budget)
+    # With room to spare, the allocator would cache more than on a card of that size.
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((budget or total) / total)
     with torch.device("cuda"):
         model = LanguageModel(_SIZE, **options)
         tokens = torch.randint(_SIZE.words, _SIZE[-2:])
@@ -54,6 +61,7 @@ def measure(budget: int | None = None, **options: Any) -> Cost:
         )
     finally:
         del model, optimizer
+        torch.cuda.set_per_process_memory_fraction(1.0)
         torch.compiler.set_memory_budget(None)
 
 
@@ -68,7 +76,6 @@ def main() -> int:
         loss = {"fused_loss": liger.LigerFusedLinearCrossEntropyLoss()}
         peers["Liger's loss"] = loss
         peers["Liger's loss and checkpoints"] = loss | peers["Checkpoints"]
-    unit = "ms on a modelled clock" if null_gpu.is_active() else "ms"
     has_failed = False
     for name, options in peers.items():
         try:
@@ -76,13 +83,13 @@ def main() -> int:
         except torch.OutOfMemoryError:
             print(f"| {name} | out of memory | |", flush=True)
             continue
-        ours = measure(theirs.reserved)
-        verdict = f"{ours.seconds / theirs.seconds:.2f} times the time"
-        if ours.reserved > theirs.reserved:
-            has_failed, verdict = True, "OVER THE BUDGET"
-        for row, cost, last in (name, theirs, ""), ("A budget of that", ours, verdict):
-            figures = f"{cost.reserved / 1e9:.2f} GB, {cost.seconds * 1e3:.0f} {unit}"
-            print(f"| {row} | {figures} | {last} |", flush=True)
+        print(f"| {name} | {theirs} | |", flush=True)
+        try:
+            ours = measure(theirs.reserved)
+            cells = f"{ours} | {ours.seconds / theirs.seconds:.2f} times the time"
+        except torch.OutOfMemoryError:
+            has_failed, cells = True, "out of memory | FAILED"
+        print(f"| A budget and a card of that size | {cells} |", flush=True)
     return has_failed
 
 

@@ -40,8 +40,16 @@ def install() -> None:
     executor.__call__ = functools.partialmethod(_launch, executor.__call__)
     interpreter._implicit_cvt = functools.partial(_argument, interpreter._implicit_cvt)
     interpreter.ReduceOps.generic_reduce = _reduce_by_halves
+    prepare = interpreter._patch_lang_tensor
+    interpreter._patch_lang_tensor = functools.partial(_prepare_tensors, prepare)
     builder = interpreter.interpreter_builder
     builder.create_atomic_rmw = functools.partial(_atomic, builder.create_atomic_rmw)
+
+
+def _prepare_tensors(prepare: Any, kind: Any, scope: Any) -> None:
+    """Triton 3.6 calls int on an array of one element, which NumPy 2.4 refuses."""
+    prepare(kind, scope)
+    scope.set_attr(kind, "__index__", lambda x: int(x.handle.data.item()))
 
 
 def _reduce_by_halves(reduction: Any, tensors: Any) -> list[Any]:
