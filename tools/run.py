@@ -18,7 +18,7 @@ usage: python3 tools/run.py TASK [ARGUMENTS]
   bench-models    the same for 34 of Hugging Face's architectures, cut small
   bench-cuda      the same for real architectures on a CUDA card
   bench-cards     train Llamas on cards of 8 to 80 GB
-  bench-trl       train TRL's recipes there, beside their defaults
+  bench-recipes   train the libraries' recipes there, beside their defaults
   bench-peers     compare with checkpoints, Liger, offloading and tiling there
   bench-start     measure how much longer a budget takes to start there
   bench-host      measure the time that the host takes for a step there
@@ -47,7 +47,7 @@ MODULES = {
     "bench-models": "benchmarks.architectures",
     "bench-cuda": "benchmarks.cuda",
     "bench-cards": "benchmarks.cards",
-    "bench-trl": "benchmarks.trl_recipes",
+    "bench-recipes": "benchmarks.recipes",
     "bench-peers": "benchmarks.peers",
     "bench-start": "benchmarks.start",
     "bench-host": "benchmarks.host_time",
@@ -59,7 +59,7 @@ CUDA_MODULES = (
     "demo_cuda",
     "benchmarks.cuda",
     "benchmarks.cards",
-    "benchmarks.trl_recipes",
+    "benchmarks.recipes",
     "benchmarks.peers",
     "benchmarks.start",
     "benchmarks.host_time",
@@ -159,6 +159,8 @@ def main() -> None:
         python("-m", "lint_patches")
         python("-m", "typecheck")
     else:
+        if launcher and "--values" in arguments:
+            launcher.insert(-1, "--values")
         python(*launcher, "-m", module, *arguments, folder=Path.cwd())
 
 

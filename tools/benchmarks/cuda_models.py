@@ -38,9 +38,13 @@ class Job:
     accumulate: int = 1
     varies: bool = False
     steps: int = 6
-    # For TRL: "sft" or "dpo", and whether the weights take 4 bits and the state 8.
+    # For TRL: "sft", "dpo" or "grpo", and whether weights take 4 bits and state 8.
     trainer: str = ""
     is_quantized: bool = False
+    # Whether a recipe's model is cut small, so that the null GPU can compute it.
+    is_small: bool = False
+    # In GB, if it is not the card.
+    budget: float = 0
     # The peers: a checkpoint around each block, which may keep its input on the host;
     # Liger's kernels; and an MLP that runs on a part of the sequence at a time.
     checkpoints: bool = False
@@ -66,6 +70,15 @@ _CAUSAL = {
     "llama1b": ("Llama", 16, 2048, 8192, 32, 8, 128256, True),
     "llama8b": ("Llama", 32, 4096, 14336, 32, 8, 128256, False),
     "llama70b": ("Llama", 80, 8192, 28672, 64, 8, 128256, False),
+}
+SMALL_DECODER = {
+    "num_hidden_layers": 4,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "vocab_size": 4096,
 }
 
 
@@ -210,8 +223,20 @@ def _in_tiles(mlp: Callable[..., Any], x: torch.Tensor) -> torch.Tensor:
     return torch.cat([checkpoint(mlp, tile, use_reentrant=False) for tile in tiles], 1)
 
 
-def causal_config(name: str) -> Any:
-    return _config(Job(name, 0))
+def causal_config(name: str, is_small: bool = False) -> Any:
+    """Return that of Qwen3-30B-A3B, of Qwen3.5-9B, or of one of _CAUSAL."""
+    import transformers as hf
+
+    sizes = SMALL_DECODER if is_small else {}
+    if name == "qwen30b":
+        real = {"num_hidden_layers": 48, "head_dim": 128}
+        cut = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+        return hf.Qwen3MoeConfig(**real | (sizes | cut if is_small else {}))
+    if name == "qwen9b":
+        cut = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+        return hf.Qwen3_5TextConfig(**sizes | cut if is_small else {})
+    config = _config(Job(name, 0))
+    return type(config)(**sizes) if is_small else config
 
 
 def _config(job: Job) -> Any:

@@ -28,7 +28,7 @@ from .cuda_models import build, Job
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
 
 
 # The shares of the longest length that successive batches have, if lengths vary.
@@ -88,7 +88,8 @@ def launch(
     job: Job, has_budget: bool, cache: str | None = None, module: str = __spec__.name
 ) -> Outcome:
     """cache is a folder for the compile caches. module is one that calls serve."""
-    variables = os.environ | {"TORCH_MEMORY_BUDGET": f"{job.limit}GB" * has_budget}
+    budget = f"{job.budget or job.limit}GB"
+    variables = os.environ | {"TORCH_MEMORY_BUDGET": budget * has_budget}
     variables["TORCH_MEMORY_AUTO_COMPILE"] = str(job.auto_compile)
     if null_gpu.is_active():
         # Its pinned memory costs the host nothing.
@@ -189,6 +190,16 @@ def train(job: Job, outcome: Outcome) -> None:
         # It counts the weights on the host only while the model is alive.
         outcome.report = str(torch.compiler.memory_report())
     outcome.cache_misses = counters["aot_autograd"]["autograd_cache_miss"]
+
+
+@contextlib.contextmanager
+def timed(outcome: Outcome) -> Iterator[None]:
+    """Fill in the figures of a whole run of a recipe."""
+    start = time.process_time()
+    yield
+    outcome.cpu_seconds = time.process_time() - start
+    outcome.reserved = torch.cuda.max_memory_reserved()
+    outcome.matmul_flops = counts().matmul_flops
 
 
 def _cpu_seconds() -> float:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import random
 import tempfile
-import time
 from typing import Any, TYPE_CHECKING
 
 import null_gpu
 import torch
 
-from .cuda_models import causal_config, transformers
-from .cuda_training import counts, serve
+from .cuda_models import causal_config, SMALL_DECODER, transformers
+from .cuda_training import serve, timed
 
 
 if TYPE_CHECKING:
     from .cuda_models import Job
     from .cuda_training import Outcome
+
+
+# The token that stands for a patch of an image.
+_IMAGE = 3
 
 
 def _in_four_bits(model: Any) -> Any:
@@ -68,7 +73,39 @@ def _rows(job: Job) -> list[dict[str, str]]:
     if job.trainer == "dpo":
         lengths = {"prompt": job.length // 4}
         lengths |= {"chosen": job.length, "rejected": job.length}
+    elif job.trainer == "grpo":
+        lengths = {"prompt": job.length}
     return [{name: text(most) for name, most in lengths.items()} for _ in range(200)]
+
+
+def _model(job: Job) -> Any:
+    hf = transformers()
+    if job.model != "llava":
+        config = causal_config(job.model, job.is_small)
+        return hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    # The defaults are those of LLaVA 1.5 7B.
+    config = hf.LlavaConfig(image_token_index=_IMAGE)
+    if job.is_small:
+        config.text_config = hf.LlamaConfig(**SMALL_DECODER)
+        config.vision_config.update({"num_hidden_layers": 3, "image_size": 56})
+    return hf.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+
+
+def _with_images(collate: Any, vision: Any, rows: list[Any]) -> Any:
+    side = vision.image_size
+    image = [_IMAGE] * (side // vision.patch_size) ** 2
+    batch = collate([{"input_ids": image + row["input_ids"]} for row in rows])
+    return batch | {"pixel_values": torch.randn(len(rows), 3, side, side)}
+
+
+def _do_without_values(job: Job) -> None:
+    """Stand in for what the libraries would read from the card."""
+    from transformers.models.llava import modeling_llava
+
+    modeling_llava.torch_compilable_check = lambda *_: None
+    turns = itertools.cycle([*[True] * job.length, False])
+    generation = transformers().GenerationMixin
+    generation._has_unfinished_sequences = lambda *_, **__: next(turns)
 
 
 def train(job: Job, outcome: Outcome) -> None:
@@ -78,31 +115,36 @@ def train(job: Job, outcome: Outcome) -> None:
     from peft import LoraConfig
 
     hf = transformers()
+    hf.set_seed(0)
+    hf.logging.set_verbosity_error()
     disable_progress_bars()
     if null_gpu.is_active():
         # That path picks rows by a mask, which reads as zeros here.
         trl.trainer.utils._use_triton = lambda device: False
+        if not job.is_small:
+            _do_without_values(job)
     words = tokenizers.models.WordLevel({"<pad>": 0, "<end>": 1, "a": 2}, "a")
     splitter = tokenizers.Tokenizer(words)
     splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     with torch.device("meta" if job.is_quantized else "cuda"):
-        model = hf.AutoModelForCausalLM.from_config(
-            causal_config(job.model), dtype=torch.bfloat16
-        )
-    rows, kind = _rows(job), job.trainer.upper()
+        model = _model(job)
+    rows, kind, is_grpo = _rows(job), job.trainer.upper(), job.trainer == "grpo"
+    length = {"max_completion_length" if is_grpo else "max_length": job.length}
+    rewards = {"reward_funcs": _reward} if is_grpo else {}
     with tempfile.TemporaryDirectory() as folder:
         settings = getattr(trl, f"{kind}Config")(
             folder,
             per_device_train_batch_size=job.batch,
             per_device_eval_batch_size=job.batch,
-            max_length=job.length,
             max_steps=job.steps,
             optim="adamw_8bit" if job.is_quantized else "adamw_torch_fused",
             eval_strategy="steps",
             eval_steps=job.steps - 2,
+            logging_steps=1 if job.is_small else 10,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
+            **length,
         )
         # The null GPU's second card would make it use DataParallel.
         settings._n_gpu = 1
@@ -110,22 +152,29 @@ def train(job: Job, outcome: Outcome) -> None:
             _in_four_bits(model) if job.is_quantized else model,
             args=settings,
             train_dataset=Dataset.from_list(rows),
-            eval_dataset=Dataset.from_list(rows[:8]),
+            eval_dataset=Dataset.from_list(rows[: 1 if is_grpo else 8]),
             processing_class=hf.PreTrainedTokenizerFast(
                 tokenizer_object=splitter, pad_token="<pad>", eos_token="<end>"
             ),
             peft_config=LoraConfig(
                 r=16,
-                lora_dropout=0.05,
+                # PEFT has no dropout for the weights of experts.
+                lora_dropout=0.05 * (job.model != "qwen30b"),
                 target_modules="all-linear",
                 task_type="CAUSAL_LM",
             ),
+            **rewards,
         )
-        start = time.process_time()
-        trainer.train()
-    outcome.cpu_seconds = time.process_time() - start
-    outcome.reserved = torch.cuda.max_memory_reserved()
-    outcome.matmul_flops = counts().matmul_flops
+        if job.model == "llava":
+            parts = trainer.data_collator, model.config.vision_config
+            trainer.data_collator = functools.partial(_with_images, *parts)
+        with timed(outcome):
+            trainer.train()
+    outcome.losses = [x["loss"] for x in trainer.state.log_history if "loss" in x]
+
+
+def _reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    return [float(sum(ids) % 7) for ids in completion_ids]
 
 
 if __name__ == "__main__":
