@@ -55,7 +55,7 @@ def test_each_means_gives_the_values_of_no_budget(case):
         assert error == 0
 
 
-def test_ligers_kernels_under_the_lowest_plan():
+def test_ligers_kernels_under_the_lowest_plan(caplog):
     transformers = pytest.importorskip("transformers")
     liger = pytest.importorskip("liger_kernel.transformers")
     liger.apply_liger_kernel_to_qwen3()
@@ -87,6 +87,8 @@ def test_ligers_kernels_under_the_lowest_plan():
         ) as drop,
     ):
         want, got = gradients(None), gradients(LOWEST)
+    # Liger logs an ImportError, whose traceback holds the model.
+    caplog.clear()
     assert drop.called
     assert largest_error(got, want) <= TOLERANCES[torch.float32]
 

@@ -46,7 +46,7 @@ def counting_loops():
     """Yield the list that gets the bounds of each loop's blocks."""
     calls, blocks = [], loop._chunks
     with mock.patch.object(
-        loop, "_chunks", lambda *a: calls.append(blocks(*a)) or calls[-1]
+        loop, "_chunks", lambda *a: calls.append(blocks(*a)) or [*calls[-1]]
     ):
         yield calls
 
