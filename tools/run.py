@@ -55,6 +55,8 @@ MODULES = {
 }
 # The status with which pytest says that it has selected none.
 NO_TESTS = 5
+# The number of workers follows. The longest tests are neighbours, so they are shared.
+PARALLEL = "-q", "--dist=worksteal", "-n"
 CUDA_MODULES = (
     "demo_cuda",
     "benchmarks.cuda",
@@ -137,9 +139,9 @@ def main() -> None:
         arguments.remove("--slow")
         os.environ["PYTORCH_TEST_WITH_SLOW"] = "1"
     if task == "test":
-        python("-m", "pytest", "-q", "-n", "auto", "--maxprocesses=8", *arguments)
+        python("-m", "pytest", *PARALLEL, "auto", "--maxprocesses=8", *arguments)
     elif task == "test-cuda":
-        options = "-q", "-n", "2", "--show-capture=stderr", "-o", "testpaths=test/cuda"
+        options = *PARALLEL, "2", "--show-capture=stderr", "-o", "testpaths=test/cuda"
         # With values the null GPU is slower, and takes real memory.
         codes = [
             python(

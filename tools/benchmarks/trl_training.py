@@ -82,6 +82,7 @@ def _model(job: Job) -> Any:
     hf = transformers()
     if job.model != "llava":
         config = causal_config(job.model, job.is_small)
+        config.use_cache = job.trainer == "grpo"
         return hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     # The defaults are those of LLaVA 1.5 7B.
     config = hf.LlavaConfig(image_token_index=_IMAGE)
@@ -101,11 +102,20 @@ def _with_images(collate: Any, vision: Any, rows: list[Any]) -> Any:
 def _do_without_values(job: Job) -> None:
     """Stand in for what the libraries would read from the card."""
     from transformers.models.llava import modeling_llava
+    from trl.trainer import grpo_trainer
 
     modeling_llava.torch_compilable_check = lambda *_: None
     turns = itertools.cycle([*[True] * job.length, False])
     generation = transformers().GenerationMixin
     generation._has_unfinished_sequences = lambda *_, **__: next(turns)
+    grpo_trainer.nanmin, grpo_trainer.nanmax = torch.min, torch.max
+    generate = grpo_trainer.GRPOTrainer._generate_single_turn
+
+    def to_full_length(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        completions, *rest = generate(*args, **kwargs)
+        return [[2] * job.length for _ in completions], *rest
+
+    grpo_trainer.GRPOTrainer._generate_single_turn = to_full_length
 
 
 def train(job: Job, outcome: Outcome) -> None:

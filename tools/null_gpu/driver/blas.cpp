@@ -29,6 +29,8 @@ NOTHING(cublasDdot_v2)
 NOTHING(cublasDotEx)
 NOTHING(cublasSgemv_v2)
 NOTHING(cublasDgemv_v2)
+NOTHING(cublasStrsm_v2)
+NOTHING(cublasStrsmBatched)
 int cublasSgemm_v2(Blas* blas, int, int, int m, int n, int k) {
   return matmul(blas, 0, m, n, k);
 }
