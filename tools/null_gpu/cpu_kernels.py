@@ -98,6 +98,15 @@ def _rms_norm_backward(given: dict[str, Any]) -> list[Any]:
     return [(inner - normed * along) * scale, (gradient * normed).sum_to_size(shape)]
 
 
+def _histc(given: dict[str, Any]) -> Any:
+    return given["self"].double().histc(given["bins"], given["min"], given["max"])
+
+
+def _depthwise(given: dict[str, Any]) -> Any:
+    names = "self", "weight", "bias", "stride", "padding", "dilation"
+    return torch.conv2d(*(given[name] for name in names), given["self"].size(1))
+
+
 _partial = functools.partial
 # By an op's name. Each takes the op's arguments by their names.
 KERNELS: dict[str, Any] = {
@@ -107,6 +116,8 @@ KERNELS: dict[str, Any] = {
     "_scaled_dot_product_efficient_attention_backward": _attention_backward,
     "_fused_rms_norm": _rms_norm,
     "_fused_rms_norm_backward": _rms_norm_backward,
+    "histc": _histc,
+    "_conv_depthwise2d": _depthwise,
     "mm.dtype": _partial(_in_float32, aten.mm.default),
     "addmm.dtype": _partial(_in_float32, aten.addmm.default),
     "addmm.dtype_out": _partial(_in_float32, aten.addmm.default),
