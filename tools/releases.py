@@ -100,7 +100,8 @@ def check_release(
     before = environment.digests()
     environment.check("torch_knapsack", "apply")
     environment.check("torch_knapsack", "status")
-    passed, totals = environment.test("test/functorch", *selection, "-n", jobs)
+    workers = "--dist=worksteal", "-n", jobs
+    passed, totals = environment.test("test/functorch", *selection, *workers)
     environment.check("torch_knapsack", "revert")
     is_same = environment.digests() == before
     print(

@@ -25,7 +25,7 @@ RECIPES = {
     "sft": Job("llama8b", 8, steps=8, trainer="sft"),
     "qlora": Job("llama8b", 6, steps=8, trainer="sft", is_quantized=True),
     "dpo": Job("llama1b", 4, 8, 1024, steps=8, trainer="dpo"),
-    "grpo": Job("qwen0.5b", 0, 8, 256, steps=5, trainer="grpo"),
+    "grpo": Job("qwen0.5b", 0, 8, 256, steps=4, trainer="grpo"),
     "vlm": Job("llava", 0, 8, 1024, trainer="sft"),
     "moe": Job("qwen30b", 0, trainer="sft"),
     "hybrid": Job("qwen9b", 0, 4, 1024, trainer="sft"),
@@ -60,8 +60,10 @@ def compare_memory(name: str, job: Job) -> bool:
 
 
 def compare_losses(name: str, job: Job) -> bool:
-    length = min(job.length, 5 if name == "wan" else 32)
-    job = dataclasses.replace(job, is_small=True, length=length, steps=4)
+    length = {"wan": 5, "flux": 32, "grpo": 4}.get(name, 16)
+    # GRPO draws eight samples for each prompt.
+    batch = job.batch if name == "grpo" else min(job.batch, 2)
+    job = dataclasses.replace(job, is_small=True, batch=batch, length=length, steps=4)
     theirs, ours = (_run(job, _ROOMY, budget).losses for budget in (0, _TINY))
     pairs = [*zip(theirs, ours, strict=True)]
     worst = max(abs(a - b) for a, b in pairs)

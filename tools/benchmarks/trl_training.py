@@ -88,7 +88,8 @@ def _model(job: Job) -> Any:
     config = hf.LlavaConfig(image_token_index=_IMAGE)
     if job.is_small:
         config.text_config = hf.LlamaConfig(**SMALL_DECODER)
-        config.vision_config.update({"num_hidden_layers": 3, "image_size": 56})
+        sizes = {"hidden_size": 256, "intermediate_size": 512, "image_size": 28}
+        config.vision_config.update({"num_hidden_layers": 3, **sizes})
     return hf.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
 
 

@@ -104,7 +104,7 @@ def _histc(given: dict[str, Any]) -> Any:
 
 def _depthwise(given: dict[str, Any]) -> Any:
     names = "self", "weight", "bias", "stride", "padding", "dilation"
-    return torch.conv2d(*(given[name] for name in names), given["self"].size(1))
+    return aten.conv2d(*(given[name] for name in names), given["self"].size(1))
 
 
 _partial = functools.partial
