@@ -55,7 +55,7 @@ MODULES = {
 }
 # The status with which pytest says that it has selected none.
 NO_TESTS = 5
-# The number of workers follows. The longest tests are neighbours, so they are shared.
+# The number of workers follows -n. An idle worker takes tests from a busy one.
 PARALLEL = "-q", "--dist=worksteal", "-n"
 CUDA_MODULES = (
     "demo_cuda",

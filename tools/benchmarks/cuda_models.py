@@ -224,7 +224,7 @@ def _in_tiles(mlp: Callable[..., Any], x: torch.Tensor) -> torch.Tensor:
 
 
 def causal_config(name: str, is_small: bool = False) -> Any:
-    """Return that of Qwen3-30B-A3B, of Qwen3.5-9B, or of one of _CAUSAL."""
+    """Return the config of Qwen3-30B-A3B, of Qwen3.5-9B, or of one in _CAUSAL."""
     import transformers as hf
 
     sizes = SMALL_DECODER if is_small else {}

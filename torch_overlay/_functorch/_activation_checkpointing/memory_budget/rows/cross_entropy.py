@@ -58,7 +58,7 @@ def negative_log_likelihood(
 
 
 def _gradient(logarithms: Any, places: Any, factors: Any, dtype: torch.dtype) -> Any:
-    """Return that of the logits, for a sum. It overwrites logarithms, to save room."""
+    """Return the logits' gradient for a summed loss. It may overwrite logarithms."""
     rows = logarithms.to(torch.promote_types(logarithms.dtype, torch.float32)).exp_()
     rows.scatter_add_(1, places[:, None], rows.new_full((len(rows), 1), -1))
     result = rows if rows.dtype == dtype else torch.empty_like(rows, dtype=dtype)

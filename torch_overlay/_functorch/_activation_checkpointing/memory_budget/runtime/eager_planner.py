@@ -66,7 +66,7 @@ class EagerPlanner(TapeObserver):
         self._leaving: list[OffloadedStorage] = []
         # The bytes that the last whole step has dropped, and the total before it ended.
         self.dropped_bytes = self._dropped_before = 0
-        # Of that step too.
+        # The estimated time of that step's replays.
         self.costs = ReplayCosts()
         run.fallbacks.append(self.use_lowest_plan)
         run.on_move = self._on_move
@@ -110,7 +110,7 @@ class EagerPlanner(TapeObserver):
         finally:
             self._depth -= 1
             self._finish_leaving()
-            self._guard_the_peak()
+            self._retry_ops_after_forward()
 
     def run_inference(
         self, kind: object, tensors: list[torch.Tensor], forward: Callable[[], Any]
@@ -335,10 +335,11 @@ class EagerPlanner(TapeObserver):
         if placement.has_weights_on_host or is_tight or run.steps.offloaded_bytes:
             placement.streamer.start()
 
-    def _guard_the_peak(self) -> None:
-        """A plan fills the card, and how memory fragments varies from step to step.
+    def _retry_ops_after_forward(self) -> None:
+        """Start the streamer, which retries an op that runs out of memory.
 
-        The recorder tries a forward pass's ops again, and this mode those that follow.
+        A plan fills the card, and how memory fragments varies from step to step. The
+        recorder retries the forward pass's ops, but not the loss's or the backward's.
         """
         placement, limit = self._run.placement, self._run.limit
         if placement and limit and limit.is_near_capacity and not self._depth:

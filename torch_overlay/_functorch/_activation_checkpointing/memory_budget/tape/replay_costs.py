@@ -19,7 +19,7 @@ class ReplayCosts:
         self._restored: list[Item] = []
 
     def add(self, seconds: float, restored: list[Activation]) -> None:
-        """An op that several activations need counts in each, so they are scaled."""
+        """Count one replay, and share its time among the activations it restored."""
         items = [
             Item(x.stretch.seconds.get(x.value, 0), x.value.size) for x in restored
         ]

@@ -86,7 +86,7 @@ class Tape:
         self._restored: list[weakref.ref[Activation]] = []
         # Of the whole run.
         self.replays = 0
-        # Since its owner last put a new one here.
+        # The planner replaces this at the end of each step.
         self.costs = ReplayCosts()
 
     @property
@@ -245,7 +245,7 @@ class Tape:
         """Go to the lowest plan at once, and return whether that has freed anything."""
         holdings = self.holdings
         if is_in_backward():
-            return self._make_room_for_a_replay()
+            return self._make_room_in_backward()
         before = holdings.held_bytes - holdings.dropped_bytes
         with unobserved(), self.observer.on_failure():
             holdings.allowance = LOWEST
@@ -347,11 +347,11 @@ class Tape:
                 return stretch.replay(first, last, self.device.where.type, self.costs)
             except torch.OutOfMemoryError as error:
                 failure = error.with_traceback(None)
-            if not self._make_room_for_a_replay():
+            if not self._make_room_in_backward():
                 raise failure
 
-    def _make_room_for_a_replay(self) -> bool:
-        """A stretch that is being differentiated must not be joined to another."""
+    def _make_room_in_backward(self) -> bool:
+        """Free memory without joining stretches, as one is being differentiated."""
         has_freed = False
         with unobserved(), self.observer.on_failure():
             has_freed = self.holdings.drop_closed() or self.observer.on_shortage()
