@@ -266,8 +266,8 @@ class EagerPlanner(TapeObserver):
             holdings.largest_join, holdings.may_join = None, True
             return
         stretches, placement = holdings.stretches, offloader.placement
-        # To replay a stretch once more would fetch its weights once more.
-        holdings.may_join = not placement.has_weights_on_host
+        # A join replays more ops, and fetches any weights of theirs once more.
+        holdings.may_join = not (placement.has_weights_on_host or self._hides_copies)
         steps.taped_bytes = max(steps.taped_bytes, holdings.held_bytes)
         if excess == math.inf and placement.has_weights_on_host:
             gains = [x.full_bytes - x.part_bytes for x in stretches[-2:]]
@@ -297,6 +297,14 @@ class EagerPlanner(TapeObserver):
             needed -= self.tape.open_bytes + sum([x.size for x in self._leaving])
             if placement.lacking(needed) > 0:
                 self._move_weights(placement.move_weights)
+
+    @property
+    def _hides_copies(self) -> bool:
+        """Whether a planned step's ops have taken longer than its copies to the host."""
+        run, seconds = self._run, self.tape.costs.forward_seconds
+        hidden = seconds * run.device.host_bytes_per_second
+        is_planned = self.tape.holdings.allowance is not LOWEST
+        return is_planned and run.steps.offloaded_bytes <= hidden
 
     def on_shortage(self) -> bool:
         moved = self._run.steps.offloaded_bytes
