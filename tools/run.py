@@ -19,6 +19,7 @@ usage: python3 tools/run.py TASK [ARGUMENTS]
   bench-cuda      the same for real architectures on a CUDA card
   bench-cards     train Llamas on cards of 8 to 80 GB
   bench-recipes   train the libraries' recipes there, beside their defaults
+  bench-long      train there for 2,000 steps of random lengths
   bench-peers     compare with checkpoints, Liger, offloading and tiling there
   bench-start     measure how much longer a budget takes to start there
   bench-host      measure the time that the host takes for a step there
@@ -48,6 +49,7 @@ MODULES = {
     "bench-cuda": "benchmarks.cuda",
     "bench-cards": "benchmarks.cards",
     "bench-recipes": "benchmarks.recipes",
+    "bench-long": "benchmarks.long_run",
     "bench-peers": "benchmarks.peers",
     "bench-start": "benchmarks.start",
     "bench-host": "benchmarks.host_time",
@@ -62,6 +64,7 @@ CUDA_MODULES = (
     "benchmarks.cuda",
     "benchmarks.cards",
     "benchmarks.recipes",
+    "benchmarks.long_run",
     "benchmarks.peers",
     "benchmarks.start",
     "benchmarks.host_time",

@@ -63,6 +63,8 @@ class Outcome:
     predicted_peak: int = 0
     recompute_share: float = 0
     pinned_bytes: int = 0
+    # Of a long run: some figures at the end of each quarter, by name.
+    quarters: list[dict[str, float]] = dataclasses.field(default_factory=list)
     # The error with its notes, if the run ran out of memory.
     error: str = ""
 
