@@ -36,6 +36,18 @@ def test_it_fits_the_card_with_no_compile_and_moves_nothing():
     assert 0.8 * 1300 * MB <= run.peak() <= 1300 * MB
 
 
+def test_a_hidden_copy_to_the_host_takes_the_place_of_a_second_replay():
+    reports = []
+    for host in (0, "4GB"):
+        with torch._functorch.config.patch(activation_memory_host_budget=host):
+            torch.compiler.set_memory_budget(None)
+            assert Training(*blocks(24), 900 * MB).steps().warnings == []
+            reports.append(torch.compiler.memory_report())
+    without, with_host = reports
+    assert with_host.host_bytes > 0 and with_host.host_weights == 0
+    assert with_host.replay_seconds < 0.95 * without.replay_seconds
+
+
 def test_the_report_says_what_a_gigabyte_more_would_save():
     reports = []
     for budget in (1300, 2300, 9000):

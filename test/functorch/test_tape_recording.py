@@ -2,6 +2,7 @@
 """What the tape records, what it leaves out, and how it holds a value."""
 
 import contextlib
+import weakref
 
 from memory_budget_utils import BudgetTestCase
 
@@ -21,6 +22,7 @@ with contextlib.suppress(ImportError):
         cuts,
         kernel_settings,
         recorder,
+        retry,
         values,
     )
 
@@ -151,6 +153,31 @@ class TestRecording(BudgetTestCase):
         weight.data.add_(1)
         with self.assertRaisesRegex(RuntimeError, "shared or mapped memory"):
             run_again(stretch)
+
+    def test_a_call_that_runs_out_of_memory_draws_the_same_numbers_again(self):
+        def call():
+            draws.append(torch.rand(()))
+            if len(draws) < 3:
+                raise torch.OutOfMemoryError
+            return draws[-1]
+
+        draws, draw = [], (torch.default_generator, torch.get_rng_state())
+        result = retry.retrying(call, lambda: True, draw)
+        self.assertEqual(draws, [result] * 3, atol=0, rtol=0)
+
+    @parametrize("has_room, tries", [(False, 1), (True, 16)])
+    def test_a_call_that_can_never_fit_ends_in_its_error(self, has_room, tries):
+        def call():
+            made.append(weakref.ref(x := torch.ones(8)))
+            raise torch.OutOfMemoryError(len(x))
+
+        def make_room():
+            self.assertIsNone(made[-1]())
+            return has_room
+
+        made = []
+        self.assertRaises(torch.OutOfMemoryError, retry.retrying, call, make_room)
+        self.assertEqual(len(made), tries)
 
 
 if __name__ == "__main__":

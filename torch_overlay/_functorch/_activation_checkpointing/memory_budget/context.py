@@ -11,6 +11,13 @@ def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def current_node() -> object:
+    """Return what tells apart the runs of autograd's nodes. None outside of one."""
+    native: Any = torch._C
+    node = native._current_autograd_node()
+    return node and (native._current_graph_task_id(), node._sequence_nr())
+
+
 def keeps_graph() -> bool:
     """Whether the backward pass that is running has retain_graph=True."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())

@@ -288,12 +288,12 @@ def _after_optimizer(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -
     _controller_for(optimizer.param_groups[0]["params"]).after_optimizer(optimizer)
 
 
-def _explain_out_of_memory() -> str | None:
+def _explain_out_of_memory(asked: int) -> str | None:
     device = controller.run.device if controller else likely_device()
     if budget is None or device.in_use() is None:
         return None
     obstacle = _placement.obstacle if _placement else ""
-    return out_of_memory.respond(budget, device, controller, obstacle)
+    return out_of_memory.respond(budget, device, controller, obstacle, asked)
 
 
 def _at_exit() -> None:

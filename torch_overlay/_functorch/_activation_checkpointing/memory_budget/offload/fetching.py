@@ -91,8 +91,12 @@ class Fetcher:
         self.counts.clear()
 
     def shrink(self) -> bool:
-        """Fetch less ahead from now on, and return whether that has freed anything."""
-        had_copies, self.limit = bool(self._fetched), self.window // 2
+        """Fetch less ahead from now on, and return whether that has freed anything.
+
+        With no window, the copies are those that the last op will fetch again.
+        """
+        had_copies, half = bool(self._fetched and self.window), self.window // 2
+        self.limit = half if half >= self._largest else 0
         self.drop()
         return had_copies
 

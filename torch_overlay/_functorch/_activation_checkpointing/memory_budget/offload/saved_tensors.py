@@ -56,6 +56,15 @@ class OffloadedStorage:
             pairs = [(b, a) for a, b in self._pairs(self._storage)]
             self._copy = self._host.stream.copy(pairs)
 
+    def release(self) -> bool:
+        """Free its copy on the device unless that is in use, and say if it has."""
+        if self._storage is None:
+            return False
+        self.finish_copy()
+        fetched, self._storage = StorageWeakRef(self._storage), None
+        self._storage = torch.UntypedStorage._new_with_weak_ptr(fetched.cdata)
+        return self._storage is None
+
     def on_device(self) -> torch.UntypedStorage:
         self.fetch()
         self.finish_copy()

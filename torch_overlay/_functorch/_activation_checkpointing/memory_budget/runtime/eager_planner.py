@@ -8,7 +8,7 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 
-from ..context import is_in_backward
+from ..context import current_node
 from ..tape import host_copies
 from ..tape.replay_costs import ReplayCosts
 from ..tape.schedule import LOWEST, Sample
@@ -62,7 +62,8 @@ class EagerPlanner(TapeObserver):
         # Of the present batch, and the most of any in this step.
         self._logits = self._most_logits = Logits()
         self._largest_logits = 0
-        self._may_offload_all = True
+        # The node of a backward pass for which all that is held last went to the host.
+        self._emptied_for: object = None
         self._leaving: list[OffloadedStorage] = []
         # The bytes that the last whole step has dropped, and the total before it ended.
         self.dropped_bytes = self._dropped_before = 0
@@ -179,7 +180,6 @@ class EagerPlanner(TapeObserver):
                     stack.enter_context(placement.backward())
                 yield
         finally:
-            self._may_offload_all = True
             self._run.safely(self.tape.after_backward)
             if not self._depth:
                 self.end_batch()
@@ -300,21 +300,23 @@ class EagerPlanner(TapeObserver):
 
     @property
     def _hides_copies(self) -> bool:
-        """Whether a planned step's ops have taken longer than its copies to the host."""
+        """Whether a planned step has computed for longer than it has copied."""
         run, seconds = self._run, self.tape.costs.forward_seconds
         hidden = seconds * run.device.host_bytes_per_second
         is_planned = self.tape.holdings.allowance is not LOWEST
         return is_planned and run.steps.offloaded_bytes <= hidden
 
     def on_shortage(self) -> bool:
-        moved = self._run.steps.offloaded_bytes
-        if self._may_offload_all:
-            # A backward pass would fetch the same tensors again, and fail again.
-            self._may_offload_all = not is_in_backward()
+        moved, has_freed = self._run.steps.offloaded_bytes, False
+        # A second time, a node would fetch the same tensors again, and fail again.
+        if (node := current_node()) is None or node != self._emptied_for:
+            self._emptied_for = node
+            has_freed = host_copies.release_fetched(self.tape.holdings.stretches)
             self._offload(math.inf)
         self._finish_leaving()
-        if self._run.steps.offloaded_bytes > moved or self._run.placement is None:
-            return self._run.steps.offloaded_bytes > moved
+        has_freed |= self._run.steps.offloaded_bytes > moved
+        if has_freed or self._run.placement is None:
+            return has_freed
         return self._move_weights(self._run.placement.make_room)
 
     def _on_move(self, returned: int) -> None:

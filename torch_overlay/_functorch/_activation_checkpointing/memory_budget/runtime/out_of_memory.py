@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from typing import Any, TYPE_CHECKING
 
 import torch
 
 from ..context import is_in_backward
 from ..graph.sizes import format_bytes
+from ..settings import read_size
 from ..strict import may_fail
 from .limit import Limit
 from .monitor import about_the_host, advice_on_fixed_memory, WORTH_ADVICE
@@ -25,11 +27,14 @@ if TYPE_CHECKING:
 
 # After running out of memory, the next plans take this share of the limit less.
 _RETREAT = 0.03
+_ASKED = re.compile(r"Tried to allocate ([\d.]+ \w+)")
 
 
 @contextlib.contextmanager
-def noting(explain: Callable[[], str | None]) -> Iterator[None]:
+def noting(explain: Callable[[int], str | None]) -> Iterator[None]:
     """Have every torch.OutOfMemoryError carry what explain returns when it is made.
+
+    explain is given the bytes that were asked for, or 0 if the error does not say.
 
     The error may come from any op, eager ones too, and scripts catch it. Its
     constructor is the one place that they all pass.
@@ -40,7 +45,8 @@ def noting(explain: Callable[[], str | None]) -> Iterator[None]:
         RuntimeError.__init__(error, *args)
         note = None
         with may_fail():
-            note = explain()
+            asked = _ASKED.search(str(error))
+            note = explain(int(read_size(asked[1])[0]) if asked else 0)
         if note and hasattr(error, "add_note"):
             error.add_note(note)
         elif note:
@@ -55,7 +61,11 @@ def noting(explain: Callable[[], str | None]) -> Iterator[None]:
 
 
 def respond(
-    budget: Budget, device: Device, controller: BudgetController | None, obstacle: str
+    budget: Budget,
+    device: Device,
+    controller: BudgetController | None,
+    obstacle: str,
+    asked: int,
 ) -> str:
     """Take back any faster plans, and return the note. obstacle is a placement's."""
     run = controller.run if controller else None
@@ -81,10 +91,11 @@ def respond(
     parts["other tensors"] = left
     parts["reserved but free"] = free = reserved - allocated
     sizes = "; ".join(f"{name}: {format_bytes(n)}" for name, n in parts.items() if n)
+    advice = advice_on_fixed_memory(snapshot, limit)
     note = (
         f"{limit.setting} allows {format_bytes(limit.reserved)} on {device.where}, and "
         f"{format_bytes(reserved)} was in use ({sizes or 'nothing'}). "
-        f"{advice_on_fixed_memory(snapshot, limit) or _advice(controller)}"
+        f"{advice or _advice(controller, allocated + asked if asked else 0)}"
     )
     note = f"{note} {about_the_host([obstacle])}".rstrip()
     if controller is not None:
@@ -97,12 +108,14 @@ def respond(
     return note
 
 
-def _advice(controller: BudgetController | None) -> str:
+def _advice(controller: BudgetController | None, needed: int) -> str:
+    """needed has the bytes that were in use and those that were asked for."""
+    least = f"This op needs {format_bytes(needed)} in all. " * (needed > 0)
     if controller is None or not (controller.is_in_batch or is_in_backward()):
         return (
-            "No activations were being kept for a backward pass. If the model was "
-            "still being loaded, load it sharded or in a narrower dtype. Otherwise use "
-            "a smaller batch."
+            f"No activations were being kept for a backward pass. {least}If the model "
+            "was still being loaded, load it sharded or in a narrower dtype. Otherwise "
+            "use a smaller batch."
         )
     if controller.has_faster_plans:
         return (
@@ -111,5 +124,7 @@ def _advice(controller: BudgetController | None) -> str:
             "again. To leave room from the start, lower the budget."
         )
     return (
-        "The run had its lowest plans. Use a smaller batch, and accumulate gradients."
+        f"The run had its lowest plans. {least}Use a smaller batch, and accumulate "
+        "gradients. On a larger card, this budget gives a warning in place of the "
+        "error, with a budget that holds the whole step."
     )

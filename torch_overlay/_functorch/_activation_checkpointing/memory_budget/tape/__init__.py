@@ -15,6 +15,7 @@ activations.py      holds what autograd saves
 stretch.py          the ops from one cut to the next, and their replay
 cuts.py             decides where a stretch ends
 recorder.py         the dispatch mode
+retry.py            runs an op or a replay again once room has been made for it
 stacks.py           puts a mode and hooks under the script's own
 schedule.py         decides what to drop and what to join: pure functions
 holdings.py         carries that out

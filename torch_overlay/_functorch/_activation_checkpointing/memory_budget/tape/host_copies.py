@@ -49,3 +49,8 @@ def offload(stretch: Stretch, host: Host) -> list[OffloadedStorage]:
 def on_host(stretch: Stretch) -> list[OffloadedStorage]:
     holders = [*stretch.activations, *stretch.sources.values()]
     return [stored for x in holders if (stored := x.offloaded) is not None]  # type: ignore[attr-defined]
+
+
+def release_fetched(stretches: list[Stretch]) -> bool:
+    """Free what has come back ahead of its use, and return whether there was any."""
+    return sum([stored.release() for x in stretches for stored in on_host(x)]) > 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -11,6 +12,7 @@ from ..storages import is_dense, is_marked, layout_of, lazy_clone, try_lazy_clon
 from . import kernel_settings
 from .ops import generator_of, races, traits_of, written_by
 from .recorded_op import flattened, RecordedOp, View
+from .retry import retrying
 from .values import (
     before_write,
     is_known,
@@ -200,29 +202,21 @@ class Recorder(TransparentMode):
     def _run(self, record: RecordedOp, args: Any, kwargs: dict[str, Any]) -> Any:
         """An op that may be replayed may also be tried again, unless it writes."""
         op = record.op
-        try:
-            if any(x.layout[0].is_complex for x in record.reads):
-                return run_as_eager(op, args, kwargs)
-            return op._op(*args, **kwargs)
-        except torch.OutOfMemoryError:
-            if traits_of(op).written or not self.make_room():
-                raise
-        if record.draw is not None:
-            record.draw[0].set_state(record.draw[1])
-        return self._run(record, args, kwargs)
+        if any(x.layout[0].is_complex for x in record.reads):
+            call = functools.partial(run_as_eager, op, args, kwargs)
+        else:
+            call = functools.partial(op._op, *args, **kwargs)
+        if traits_of(op).written:
+            return call()
+        return retrying(call, self.make_room, record.draw)
 
     def _pass(self, op: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an op that will not be replayed, and note which memory it has changed."""
         written = [*filter(is_dense, written_by(traits, args, kwargs))]
         before = [before_write(x) for x in written]
         may_retry = traits.may_repeat and not (traits.written or traits.is_seeded)
-        while True:
-            try:
-                result = run_as_eager(op, args, kwargs)
-                break
-            except torch.OutOfMemoryError:
-                if not (may_retry and self.make_room()):
-                    raise
+        call = functools.partial(run_as_eager, op, args, kwargs)
+        result = retrying(call, self.make_room) if may_retry else call()
         for x, old in zip(written, before):
             is_copied = old.snapshot() is not None and x.nbytes < old.size
             value = self._add(x, old.is_temporary, UNRECORDED)

@@ -16,6 +16,7 @@ from ..storages import unobserved
 from . import stacks
 from .ops import generator_of, traits_of, written_by
 from .recorder import run_as_eager, TransparentMode
+from .retry import retrying
 from .values import before_write, UNRECORDED, Value
 
 
@@ -88,16 +89,11 @@ class Streamer(TransparentMode):
         source = traits.is_seeded and generator_of(op, args, kwargs, self._device.where)
         # A CUDA graph that is being captured lets nothing read its generator.
         is_captured = source and source.device.type == "cuda" and _is_capturing()
-        state = source.get_state() if source and not is_captured else None
-        while True:
-            try:
-                result = run_as_eager(op, self.fetcher.operands(op, args), kwargs)
-                break
-            except torch.OutOfMemoryError:
-                if not self.make_room():
-                    raise
-            if source and state is not None:
-                source.set_state(state)
+        result = retrying(
+            lambda: run_as_eager(op, self.fetcher.operands(op, args), kwargs),
+            self.make_room,
+            (source, source.get_state()) if source and not is_captured else None,
+        )
         if self.is_counting and op.overloadpacket in _COUNTED:
             formula = flop_counter.flop_registry[op.overloadpacket]
             count = formula(*args, **kwargs, out_val=result)

@@ -25,6 +25,7 @@ from .cuts import Cutter
 from .holdings import Holdings, may_drop
 from .recorder import Recorder
 from .replay_costs import ReplayCosts
+from .retry import retrying
 from .schedule import LOWEST, NOTHING_HELD, Sample
 from .values import is_weight, UNRECORDED, value_of
 
@@ -332,23 +333,24 @@ class Tape:
                 self._note_progress(stretch, position)
         if is_dropped:
             self._drop_restored()
-            last = stretch.part_at(position)
-            first = self.holdings.first_part(stretch, last)
-            restored = self._replay(stretch, first, last)
+            restored = self._replay(stretch, stretch.part_at(position))
             self.replays += 1
             if not is_backward or keeps_graph():
                 self._restored = [*map(weakref.ref, restored)]
             elif not any(x.is_dropped for x in stretch.activations):
                 stretch.forget()
 
-    def _replay(self, stretch: Stretch, first: int, last: int) -> list[Activation]:
-        while True:
-            try:
-                return stretch.replay(first, last, self.device.where.type, self.costs)
-            except torch.OutOfMemoryError as error:
-                failure = error.with_traceback(None)
-            if not self._make_room_in_backward():
-                raise failure
+    def _replay(self, stretch: Stretch, last: int) -> list[Activation]:
+        first, where = self.holdings.first_part(stretch, last), self.device.where
+
+        def make_room() -> bool:
+            nonlocal first
+            had_others, first = first < last, last
+            return had_others or self._make_room_in_backward()
+
+        return retrying(
+            lambda: stretch.replay(first, last, where.type, self.costs), make_room
+        )
 
     def _make_room_in_backward(self) -> bool:
         """Free memory without joining stretches, as one is being differentiated."""
