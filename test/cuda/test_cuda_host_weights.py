@@ -311,6 +311,23 @@ def test_a_copy_that_is_not_waited_for_gives_wrong_values(is_fetch):
         assert error_with_weights_on_the_host(OPTIMIZERS["sgd"]) > 0
 
 
+@on_the_null_gpu
+@pytest.mark.parametrize(
+    "rows, fetches",
+    [([8, 8, 9], [1, 0, 0]), ([8, 512, 8], [1, 1, 1]), ([64, 64], [1, 1])],
+)
+def test_only_steps_of_generation_read_weights_over_the_link(rows, fetches):
+    torch.compiler.set_memory_budget(CARD)
+    with torch.device("cuda"):
+        model, found = layers(), []
+    for count in rows:
+        before = null_gpu.counts().bytes_to_device
+        with torch.no_grad():
+            model(torch.zeros(count, WIDTH, device="cuda"))
+        found.append(round((null_gpu.counts().bytes_to_device - before) / WEIGHTS))
+    assert found == fetches
+
+
 @pytest.mark.values
 def test_generating_and_merging_adapters():
     hf, peft = (pytest.importorskip(name) for name in ("transformers", "peft"))
@@ -322,7 +339,7 @@ def test_generating_and_merging_adapters():
         adapters = peft.LoraConfig(init_lora_weights=False, fan_in_fan_out=True)
         model = peft.get_peft_model(hf.GPT2LMHeadModel(settings).cuda(), adapters)
         tokens = torch.randint(512, (1, 4), device="cuda")
-        written = model.eval().generate(input_ids=tokens, max_new_tokens=2)
+        written = model.eval().generate(input_ids=tokens, max_new_tokens=3)
         merged = model.merge_and_unload()
         weight = merged.transformer.h[0].attn.c_attn.weight
         assert mapped.is_on_host(weight) == bool(budget)

@@ -69,6 +69,8 @@ class Fetcher:
         self.fetched_bytes = self.late_bytes = 0
         # Since forget: the most that has been on the device ahead of its use.
         self.highest = 0
+        # The most rows that any op has combined with a copy, since it was set to 0.
+        self.most_rows = 0
 
     def begin(self) -> None:
         """Only ops on the stream that is current now will be given copies."""
@@ -123,7 +125,9 @@ class Fetcher:
             return args
         with unobserved():
             self._advance([*homes.values()])
-            args = [*args]
+            others = [x for k, x in enumerate(args) if k not in homes]
+            rows = [x.shape[:-1].numel() for x in others if isinstance(x, torch.Tensor)]
+            self.most_rows, args = max([self.most_rows, *rows]), [*args]
             for k, home in homes.items():
                 if (found := self._fetched.get(home)) is not None:
                     found.arrival.finish()

@@ -132,9 +132,10 @@ class EagerPlanner(TapeObserver):
                 if is_new and placement.state is not Weights.PLACED:
                     # Loading has left the device as full as it could be.
                     run.safely(placement.move_weights)
-                if not self.is_in_batch:
-                    placement.streamer.fetcher.begin_batch()
-                stack.enter_context(placement.streamer.switched(True))
+                if self.is_in_batch:
+                    stack.enter_context(placement.streamer.switched(True))
+                else:
+                    stack.enter_context(placement.inference(kind, tensors))
             if is_new:
                 stack.enter_context(self._measuring_alone())
             return forward()

@@ -33,6 +33,10 @@ if TYPE_CHECKING:
 # The share of the room that may hold weights ahead of their use, and the share that may
 # hold gradients on their way to the host.
 _FETCHED_SHARE, _LEAVING_SHARE = 1 / 6, 1 / 24
+# A matmul with so few rows has one tile along them, and reads its weight once.
+_FEW_ROWS = 32
+# A call with no more rows is taken to allocate less than this share of the room.
+_GENERATING_SHARE = 1 / 8
 # Multiples of it fall evenly between 0 and 1, however many are taken.
 _GOLDEN_RATIO = 0.6180339887498949
 
@@ -73,6 +77,8 @@ class Placement:
         self._leaving = deque["Departure"]()
         # The bytes that came back the last time, and the most that may the next time.
         self._returned, self._most_returned = 0, sys.maxsize
+        # The kind and the arguments' sizes of the last inference, if it had few rows.
+        self._generating: tuple[object, list[int]] | None = None
 
     @property
     def room(self) -> int:
@@ -227,6 +233,29 @@ class Placement:
         return 0
 
     @contextlib.contextmanager
+    def inference(self, kind: object, tensors: list[torch.Tensor]) -> Iterator[None]:
+        """Fetch weights for a call between batches, unless it goes on generating.
+
+        Such a call reads each weight once, so a copy would save nothing, and its ops
+        are too short to pass through Python. On a device that is nearly full, it needs
+        the streamer all the same, to retry an op.
+        """
+        with unobserved():
+            sizes = [size for x in tensors if not x.is_nested for size in x.shape]
+        last, self._generating = self._generating, None
+        is_next = last is not None and last[0] == kind and _follows(last[1], sizes)
+        if is_next and self.lacking(int(_GENERATING_SHARE * self.room)) < 0:
+            yield
+        else:
+            fetcher = self.streamer.fetcher
+            fetcher.begin_batch()
+            fetcher.most_rows = 0
+            with self.streamer.switched(True):
+                yield
+            is_next = 0 < fetcher.most_rows <= _FEW_ROWS
+        self._generating = (kind, sizes) if is_next and sizes else None
+
+    @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
         """Send each gradient after its weight, as soon as it has been computed."""
         with contextlib.ExitStack() as stack:
@@ -261,6 +290,12 @@ class Placement:
         while sum([each.size for each in self._leaving]) > most:
             self._leaving.popleft().finish()
         return len(self._leaving) < count
+
+
+def _follows(before: list[int], after: list[int]) -> bool:
+    """From one token to the next, a mask or a cache grows by one."""
+    is_like = len(before) == len(after)
+    return is_like and all(0 <= b - a <= 1 for a, b in zip(before, after))
 
 
 def _own_gradient(x: torch.Tensor) -> torch.Tensor | None:
