@@ -4,6 +4,7 @@
 import copy
 import functools
 import pickle
+import unittest
 from unittest import mock
 
 from memory_budget_utils import lenient, slow
@@ -201,6 +202,37 @@ class TestAutoCompile(TrainingTestCase):
         self.assertLessEqual(peak, BUDGET)
         self.assertRegex(message, "cannot compile Branching.*runs uncompiled")
         self.assertRegex(*self.report.left_alone, "Branching, not compiled")
+
+    @unittest.skipUnless(torch.distributed.is_available(), "needs a process group")
+    def test_a_rank_that_falls_back_repeats_no_collective(self):
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist, ops = torch.distributed, torch.ops._c10d_functional
+        dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+        self.addCleanup(dist.destroy_process_group)
+        group = dist.group.WORLD.group_name
+
+        class Reducing(Block):
+            def forward(self, x):
+                scale = ops.wait_tensor(ops.all_reduce(x.new_ones(32), "sum", group))
+                if len(x) < 100:
+                    torch._dynamo.graph_break()
+                return super().forward(x * scale)
+
+        class Net(nn.ModuleList):
+            def forward(self, x):
+                for block in self:
+                    x = checkpoint(block, x, use_reentrant=False)
+                return x.square().mean()
+
+        run = Training(Net(Reducing() for _ in range(3)))
+        run.steps()
+        run.step(64)
+        self.assertRegex(*run.warnings, "cannot compile Reducing")
+        with torch.profiler.profile() as profile:
+            run.step(64)
+        names = [event.name for event in profile.events()]
+        self.assertEqual(names.count("c10d::allreduce_"), 3)
 
     @lenient()
     @config.patch(activation_memory_auto_compile_backend="inductor")

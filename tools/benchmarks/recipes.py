@@ -20,7 +20,7 @@ _ROOMY = 1000
 # A recipe with no card of its own gets this share of what its defaults reserve.
 _SHARE = 0.6
 # No plan meets it, so a model that is cut small runs under the lowest.
-_TINY = 0.02
+_TINY = 0.002
 RECIPES = {
     "sft": Job("llama8b", 8, steps=8, trainer="sft"),
     "qlora": Job("llama8b", 6, steps=8, trainer="sft", is_quantized=True),

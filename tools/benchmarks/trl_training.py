@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _IMAGE = 3
 
 
-def _in_four_bits(model: Any) -> Any:
+def _in_four_bits(model: Any, where: str) -> Any:
     """Return what from_pretrained makes of a BitsAndBytesConfig, with no checkpoint."""
     import bitsandbytes
     from transformers import BitsAndBytesConfig
@@ -36,7 +36,7 @@ def _in_four_bits(model: Any) -> Any:
         if isinstance(old, torch.nn.Linear) and name != "lm_head":
             sizes = old.in_features, old.out_features
             new = bnb.nn.Linear4bit(*sizes, False, torch.bfloat16, device="meta", **how)
-            weight = torch.randn_like(old.weight, device="cuda") / 64
+            weight = torch.randn_like(old.weight, device=where) / 64
             packed, state = bnb.functional.quantize_4bit(weight, **how)
             new.quant_state, new.weight = (
                 state,
@@ -48,7 +48,7 @@ def _in_four_bits(model: Any) -> Any:
     for module in model.modules():
         for name, x in [*module._parameters.items(), *module._buffers.items()]:
             if x is not None and x.is_meta:
-                made = torch.randn_like(x, device="cuda") / 64
+                made = torch.randn_like(x, device=where) / 64
                 is_weight = isinstance(x, torch.nn.Parameter)
                 setattr(module, name, torch.nn.Parameter(made) if is_weight else made)
     config = BitsAndBytesConfig(
@@ -137,7 +137,9 @@ def train(job: Job, outcome: Outcome) -> None:
     words = tokenizers.models.WordLevel({"<pad>": 0, "<end>": 1, "a": 2}, "a")
     splitter = tokenizers.Tokenizer(words)
     splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    with torch.device("meta" if job.is_quantized else "cuda"):
+    # The null GPU takes minutes to compute a step of these trainers.
+    where = "cpu" if job.is_small and null_gpu.is_active() else "cuda"
+    with torch.device("meta" if job.is_quantized else where):
         model = _model(job)
     rows, kind, is_grpo = _rows(job), job.trainer.upper(), job.trainer == "grpo"
     length = {"max_completion_length" if is_grpo else "max_length": job.length}
@@ -148,6 +150,7 @@ def train(job: Job, outcome: Outcome) -> None:
             per_device_train_batch_size=job.batch,
             per_device_eval_batch_size=job.batch,
             max_steps=job.steps,
+            use_cpu=where == "cpu",
             optim="adamw_8bit" if job.is_quantized else "adamw_torch_fused",
             eval_strategy="steps",
             eval_steps=job.steps - 2,
@@ -160,7 +163,7 @@ def train(job: Job, outcome: Outcome) -> None:
         # The null GPU's second card would make it use DataParallel.
         settings._n_gpu = 1
         trainer = getattr(trl, f"{kind}Trainer")(
-            _in_four_bits(model) if job.is_quantized else model,
+            _in_four_bits(model, where) if job.is_quantized else model,
             args=settings,
             train_dataset=Dataset.from_list(rows),
             eval_dataset=Dataset.from_list(rows[: 1 if is_grpo else 8]),
@@ -181,7 +184,9 @@ def train(job: Job, outcome: Outcome) -> None:
             trainer.data_collator = functools.partial(_with_images, *parts)
         with timed(outcome):
             trainer.train()
-    outcome.losses = [x["loss"] for x in trainer.state.log_history if "loss" in x]
+    # GRPO's loss is 0 whatever its gradients are.
+    logs = [x for x in trainer.state.log_history if "loss" in x]
+    outcome.losses = [x[name] for name in ("grad_norm", "loss") for x in logs]
 
 
 def _reward(completion_ids: list[list[int]], **_: Any) -> list[float]:

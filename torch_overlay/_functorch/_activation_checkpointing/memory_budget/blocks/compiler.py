@@ -69,6 +69,8 @@ class AutoCompiler:
         self._kinds: dict[type, BlockKind] = {}
         # The checkpoints that were found to be around more than compiled graphs.
         self._around_eager: set[object] = set()
+        # Those that have been around nothing else, at least once.
+        self._around_graphs: set[object] = set()
         self._said: set[str] = set()
         self._thread = threading.local()
 
@@ -89,11 +91,15 @@ class AutoCompiler:
         self, found: Checkpointed, function: Any, compiles_blocks: bool
     ) -> Callable[..., Any] | None:
         """Return what to call if the checkpoint is only around compiled code."""
-        if (
-            found.key in self._around_eager
-            or not (found.modules and self._may_compile())
-            or not all(self._is_planned(m, compiles_blocks) for m in found.modules)
-            or any(map(_updates_statistics, found.modules))
+        if not (found.modules and self._may_compile()):
+            return None
+        is_planned = found.key not in self._around_eager and all(
+            self._is_planned(m, compiles_blocks) for m in found.modules
+        )
+        # If only this rank falls back, a second run would repeat collectives alone.
+        stays_skipped = found.key in self._around_graphs and _has_peers()
+        if not (is_planned or stays_skipped) or any(
+            map(_updates_statistics, found.modules)
         ):
             return None
         if found.is_method and compiles_blocks:
@@ -104,9 +110,10 @@ class AutoCompiler:
             result = function(*args, **kwargs)
             # More graphs than blocks mean graph breaks, with eager code between them.
             calls = self._tracker.count - before
-            if not 0 < calls <= len(found.modules):
-                if any(x.requires_grad for x in tensors_in(result)):
-                    self._around_eager.add(found.key)
+            if 0 < calls <= len(found.modules):
+                self._around_graphs.add(found.key)
+            elif any(x.requires_grad for x in tensors_in(result)):
+                self._around_eager.add(found.key)
             return result
 
         return run
@@ -180,6 +187,11 @@ class AutoCompiler:
 
 def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+def _has_peers() -> bool:
+    dist = torch.distributed
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def _updates_statistics(module: nn.Module) -> bool:
