@@ -1,12 +1,16 @@
 """Uncompiled code on a card: what the tape records there, and what it moves."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 from cuda_utils import blocks, limit_card, MB, Training
 
 import torch
 from torch._dynamo.utils import counters
+from torch._functorch._activation_checkpointing.memory_budget.device.lookup import (
+    device_for,
+)
 from torch._functorch._activation_checkpointing.memory_budget.tape import (
     cuts,
     kernel_settings,
@@ -36,16 +40,18 @@ def test_it_fits_the_card_with_no_compile_and_moves_nothing():
     assert 0.8 * 1300 * MB <= run.peak() <= 1300 * MB
 
 
-def test_a_hidden_copy_to_the_host_takes_the_place_of_a_second_replay():
-    reports = []
-    for host in (0, "4GB"):
-        with torch._functorch.config.patch(activation_memory_host_budget=host):
-            torch.compiler.set_memory_budget(None)
-            assert Training(*blocks(24), 900 * MB).steps().warnings == []
-            reports.append(torch.compiler.memory_report())
-    without, with_host = reports
-    assert with_host.host_bytes > 0 and with_host.host_weights == 0
-    assert with_host.replay_seconds < 0.95 * without.replay_seconds
+def test_only_a_run_that_needs_the_host_copies_in_place_of_a_second_replay():
+    def report(budget, link):
+        torch.compiler.set_memory_budget(None)
+        with mock.patch.object(card, "host_bytes_per_second", link):
+            assert Training(*blocks(24), budget * MB).steps(8).warnings == []
+            return torch.compiler.memory_report()
+
+    card = device_for(torch.device("cuda", 0))
+    assert report(1000, link=1e11).pinned_bytes == 0
+    fast, slow = report(900, link=1e11), report(900, link=1e6)
+    assert fast.host_bytes > slow.host_bytes > 0
+    assert fast.replay_seconds < 0.8 * slow.replay_seconds
 
 
 def test_the_report_says_what_a_gigabyte_more_would_save():

@@ -23,6 +23,7 @@ import torch
 import torch.distributed as dist
 from torch._dynamo.utils import counters
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .cuda_models import build, Job
 
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
 _SHARES = (0.5, 0.25, 0.75, 0.375, 1, 0.625, 0.875, 1, 1, 1)
 # A run goes on until its plans are final, but no longer than this.
 _MOST_STEPS = 16
+# As a rule, a recipe's plans are final after so many steps.
+_STEPS_TO_START = 4
 _PAGE = 20 << 20
 
 
@@ -61,6 +64,7 @@ class Outcome:
     # From the report.
     report: str = ""
     predicted_peak: int = 0
+    measured_peak: int = 0
     recompute_share: float = 0
     pinned_bytes: int = 0
     # Of a long run: some figures at the end of each quarter, by name.
@@ -197,8 +201,10 @@ def train(job: Job, outcome: Outcome) -> None:
 @contextlib.contextmanager
 def timed(outcome: Outcome) -> Iterator[None]:
     """Fill in the figures of a whole run of a recipe."""
-    start = time.process_time()
-    yield
+    start, ends = time.process_time(), []
+    with register_optimizer_step_post_hook(lambda *_: ends.append(time.process_time())):
+        yield
+    outcome.start_seconds = ends[:_STEPS_TO_START][-1] - start
     outcome.cpu_seconds = time.process_time() - start
     outcome.reserved = torch.cuda.max_memory_reserved()
     outcome.matmul_flops = counts().matmul_flops
@@ -236,6 +242,7 @@ def serve(train: Callable[[Job, Outcome], None]) -> None:
     if os.environ.get("TORCH_MEMORY_BUDGET"):
         report = torch.compiler.memory_report()
         outcome.predicted_peak = report.predicted_peak or 0
+        outcome.measured_peak = report.measured_peak or 0
         outcome.recompute_share = report.recompute_share
         outcome.pinned_bytes = report.pinned_bytes
     print(json.dumps(dataclasses.asdict(outcome)), flush=True)

@@ -45,15 +45,17 @@ def _run(job: Job, limit: float, budget: float = 0) -> Outcome:
 def compare_memory(name: str, job: Job) -> bool:
     theirs = _run(job, _ROOMY)
     runs, taken, is_met = {"None": theirs}, theirs.reserved / 1e9, True
-    sizes = (job.limit, round(2 * taken)) if job.limit else [round(_SHARE * taken, 2)]
+    sizes = [job.limit or round(_SHARE * taken, 2)]
+    sizes += [round(taken, 2), round(2 * taken)] if job.limit else []
     for size in sizes:
         runs[f"{size:g}"] = _run(job, size, size)
     for budget, run in runs.items():
-        cells = [f"{size / 1e9:.2f}" for size in (run.reserved, run.pinned_bytes)]
-        cells += f"{run.matmul_flops:.3e}", f"{run.cpu_seconds:.0f}"
+        found = run.reserved, run.measured_peak, run.predicted_peak, run.pinned_bytes
+        cells = [*(f"{size / 1e9:.2f}" for size in found), f"{run.matmul_flops:.3e}"]
+        cells.append(f"{run.start_seconds:.0f} s, {run.cpu_seconds:.0f} s")
         if run.error or run.warnings:
             print(run.error, *run.warnings, file=sys.stderr)
-            cells, is_met = ["Does not fit", "", "", ""], False
+            cells, is_met = ["Does not fit", *[""] * 5], False
         is_met &= not job.limit or run.matmul_flops <= 1.05 * theirs.matmul_flops
         print(f"| {' | '.join([name, budget, *cells])} |", flush=True)
     return is_met
@@ -84,8 +86,11 @@ def main() -> int:
         print("| Recipe | Last loss | Largest difference |\n|---|---|---|", flush=True)
     else:
         print(f"On {where()}. Sizes are in GB.\n")
-        print("| Recipe | Budget | Reserved | Pinned | Matmul FLOPs | CPU seconds |")
-        print("|---|---|---|---|---|---|", flush=True)
+        print(
+            "| Recipe | Budget | Reserved | Allocated | Predicted | Pinned "
+            "| Matmul FLOPs | CPU time for 4 steps, and for all |"
+        )
+        print("|---" * 8 + "|", flush=True)
     compare = compare_losses if args.values else compare_memory
     results = [compare(name, RECIPES[name]) for name in args.runs]
     return not all(results)

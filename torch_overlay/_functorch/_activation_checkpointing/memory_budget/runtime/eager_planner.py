@@ -301,11 +301,14 @@ class EagerPlanner(TapeObserver):
 
     @property
     def _hides_copies(self) -> bool:
-        """Whether a planned step has computed for longer than it has copied."""
+        """Whether a planned step has computed for longer than it has copied.
+
+        A run that fits without the host is not made to use it.
+        """
         run, seconds = self._run, self.tape.costs.forward_seconds
         hidden = seconds * run.device.host_bytes_per_second
         is_planned = self.tape.holdings.allowance is not LOWEST
-        return is_planned and run.steps.offloaded_bytes <= hidden
+        return is_planned and run.uses_the_host and run.steps.offloaded_bytes <= hidden
 
     def on_shortage(self) -> bool:
         moved, has_freed = self._run.steps.offloaded_bytes, False
