@@ -23,7 +23,7 @@ from torch_knapsack.weave import Weave
 
 PATCH_SET = PatchSet()
 OLDEST, NEWEST = PATCH_SET.releases[0], PATCH_SET.releases[-1]
-RELEASED = {"0.1.0": "1c456cf", "0.2.0": "bf02c08"}
+RELEASED = {"0.1.0": "1c456cf", "0.2.0": "bf02c08", "0.3.0": "f110f4f"}
 EDITED = sorted({path for patch in PATCH_SET.patches for path in patch.diff})
 CONCERNS = list(dict.fromkeys(p.concern for p in PATCH_SET.for_release(NEWEST)))
 
@@ -123,8 +123,11 @@ def test_what_a_released_version_applied(tmp_path, git, commit, then):
     command = [sys.executable, "-S", "-B", "-m", "torch_knapsack", "apply", tree]
     variables = os.environ | {"PYTHONPATH": str(tmp_path / "released/tools")}
     subprocess.run(command, env=variables, cwd=tmp_path, check=True)
-    (old,) = (*tree.rglob("peak_planner.py"), *tree.rglob("governor.py"))
-    py_compile.compile(old)
+    kept = {path for patch in PATCH_SET.patches for path in patch.adds} | paths
+    gone = [path for path in contents(tree).keys() - kept if path.startswith("torch/")]
+    assert gone
+    for path in gone:
+        py_compile.compile(tree / path)
     assert main(["status", str(tree)]) == State.OUTDATED
     if then == "apply":
         assert main(["apply", str(tree)]) == main(["apply", str(fresh)]) == 0
