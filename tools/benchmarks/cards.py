@@ -43,6 +43,8 @@ def main() -> int:
         job = MODELS[name]
         peer = launch(dataclasses.replace(job, checkpoints=True, liger=True), False)
         runs = {"Checkpoints and Liger": peer}
+        stack = dataclasses.replace(job, liger=True, offload=True, tiles=True)
+        runs["With offloading and tiling too"] = launch(stack, False)
         for card in CARDS:
             runs[str(card)] = launch(dataclasses.replace(job, limit=card), True)
         for card_name, run in runs.items():

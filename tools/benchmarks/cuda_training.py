@@ -73,10 +73,10 @@ class Outcome:
     error: str = ""
 
 
-def largest(fits: Callable[[int], bool], guess: int) -> int:
-    """Return the longest sequence that fits, to 3%, in few tries if guess is near."""
+def largest(fits: Callable[[int], bool], guess: int, share: float = 0.03) -> int:
+    """Return the longest sequence that fits, to that share of it, trying near guess."""
     low, high, length, step = 0, 0, guess, guess // 32
-    while not high or high - low > max(low // 32, 256):
+    while not high or high - low > max(share * low, 256):
         low, high = (length, high) if fits(length) else (low, length)
         down = max(high - step, high // 2)
         length = (low + high) // 2 if low and high else low + step if low else down
@@ -169,7 +169,7 @@ def train(job: Job, outcome: Outcome) -> None:
         return False
 
     if job.finds_longest:
-        outcome.longest = largest(fits, job.length)
+        outcome.longest = largest(fits, job.length, share=0)
         return
     begun, compiles = _cpu_seconds(), -1
     is_planning = bool(os.environ.get("TORCH_MEMORY_BUDGET"))
