@@ -321,6 +321,12 @@ class TestLazyRows(PeakTestCase):
         self.assertEqual(*found)
         self.assertLess(peaks[1], 2 * 128 * 1024 * 8 / 3)
 
+    def test_an_extension_gets_an_error_and_not_a_null_pointer(self):
+        logits = Head(True, (2, 128), 1024).logits()
+        with torch._C.DisableTorchFunction():
+            with self.assertRaisesRegex(RuntimeError, "Cannot access data pointer"):
+                torch._C.TensorBase.data_ptr(logits)
+
     @parametrize("name", [*CONTRASTIVE])
     def test_a_contrastive_loss_is_chunked(self, name):
         found, peaks = [], []
