@@ -301,6 +301,20 @@ class TestUncompiledScripts(TrainingTestCase):
         self.assertEqual(said, [])
         self.assertLess(peak, 12 * 10**6)
 
+    def test_an_adapter_under_autocast_is_not_taken_for_scores(self):
+        class Adapter(nn.Sequential):
+            def forward(self, x):
+                with torch.autocast("cpu"):
+                    wide = super().forward(x)
+                kinds.add(type(wide))
+                return x + wide.sin()[:, :32]
+
+        layers = [(nn.Linear(32, 4), nn.Linear(4, 512, bias=False)) for _ in range(3)]
+        kinds = set()
+        run = Training(nn.Sequential(*(Adapter(*pair) for pair in layers)))
+        run.net(torch.randn(ROWS, 32)).sum().backward()
+        self.assertEqual(kinds, {torch.Tensor})
+
     def test_a_large_pass_with_no_backward_is_told(self):
         for steps in (0, 6):
             run = Training(Blocks(2))

@@ -34,6 +34,8 @@ class Roles:
         self.counts = Counter[type]()
         # The transposed shapes of the embeddings that could serve as a head's weight.
         self.tables: set[tuple[int, int]] = set()
+        # The shapes of all weights, both ways. Autocast's copies are known by them.
+        self.shapes: set[tuple[int, ...]] = set()
         self._seen = WeakIdKeyDictionary()
 
     def survey(self, model: nn.Module) -> None:
@@ -41,6 +43,9 @@ class Roles:
             return
         for module in model.modules():
             self._seen[module] = None
+            for x in module.parameters(recurse=False):
+                if not nn.parameter.is_lazy(x):
+                    self.shapes |= {x.shape, x.shape[::-1]}
             if isinstance(module, nn.Embedding):
                 shape = module.embedding_dim, module.num_embeddings
                 self.tables |= {shape} if shape[1] > WIDEST_MLP * shape[0] else set()

@@ -46,7 +46,7 @@ class Heads:
     def logits(self, eager: EagerPlanner, op: Any, args: Any, kwargs: Any) -> Any:
         """Return a matmul's lazy result, or None if it is to run as it is."""
         is_tied = getattr(args[-1], "shape", None) in self._roles.tables
-        has_scores = not eager.has_graph_calls and _makes_scores(op, args)
+        has_scores = not eager.has_graph_calls and _makes_scores(op, args, self._roles)
         if (
             (self._thread.is_in_head or is_tied or has_scores)
             and _may_chunk()
@@ -117,14 +117,14 @@ class Heads:
         return modes.HeadMode(functools.partial(self.logits, eager))
 
 
-def _makes_scores(op: Any, args: Any) -> bool:
+def _makes_scores(op: Any, args: Any, roles: Roles) -> bool:
     """Whether it compares every one of many embeddings with every one of some more."""
     return (
         op is torch.ops.aten.mm.default
         and _are_embeddings(args[0])
         and args[1].dim() == 2
         and args[1].shape[1] > WIDEST_MLP * len(args[1])
-        and not any(map(is_weight, args))
+        and not any(is_weight(x) or x.shape in roles.shapes for x in args)
     )
 
 
