@@ -11,6 +11,7 @@ from peak_memory_utils import Blocks, peak_of, PeakTestCase
 
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing._internal.common_utils import run_tests
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -24,6 +25,7 @@ with contextlib.suppress(ImportError):
     from torch._functorch._activation_checkpointing.memory_budget.tape import (
         schedule,
         tape,
+        values,
         witness,
     )
 
@@ -158,6 +160,19 @@ class TestTape(PeakTestCase):
         loss = Taped(forward)(torch.randn(8, requires_grad=True))
         with self.assertRaisesRegex(RuntimeError, "modified by an inplace operation"):
             loss.backward()
+
+    def test_a_value_holds_the_storage_that_it_returns_and_no_other(self):
+        x = torch.ones(8)
+        # Any code may have such a reference, which keeps the storage's object alive.
+        other, value = StorageWeakRef(x.untyped_storage()), values.value_of(x)
+        storage = value.storage()
+        del x
+        self.assertFalse(other.expired())
+        x = torch.empty(0).set_(storage)
+        del storage
+        del x
+        self.assertTrue(other.expired())
+        self.assertTrue(value.storage() is None)
 
     def test_an_exception_leaves_no_mode_and_no_hooks(self):
         taped = Taped(lambda x: x.sin()[100])

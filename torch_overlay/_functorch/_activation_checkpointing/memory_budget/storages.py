@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -27,6 +28,24 @@ for _name in (
 ):
     _key = _native._parse_dispatch_key(_name)
     _UNUSUAL_KEYS |= _native.DispatchKeySet(_key).raw_repr()
+
+
+class StorageRef(weakref.ref):  # type: ignore[type-arg]
+    """A weak reference to a storage, which returns None once the memory is freed."""
+
+    __slots__ = ("key",)
+    key: int
+
+    # Before 2.10, a storage's Python object can outlive the memory, and one that comes
+    # from a weak reference does not keep the memory alive until it is told to.
+    if torch.__version__ < "2.10":
+
+        def __call__(self) -> Any:
+            storage = super().__call__()
+            if storage is None or holders_of(storage) < 0:
+                return None
+            storage._fix_weakref()
+            return storage
 
 
 def is_dense(x: torch.Tensor) -> bool:

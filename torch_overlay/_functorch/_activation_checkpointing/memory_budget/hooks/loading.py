@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import weakref
 from typing import Any, TYPE_CHECKING
 
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils.weak import TensorWeakRef, WeakIdKeyDictionary
 
 from ..context import is_plain_eager
 from ..heads.borrowed import observing_resizes
@@ -72,7 +71,7 @@ class Loading:
             if x.is_meta:
                 self._await(x.nbytes)
                 return
-            last, self._last, self.weights[x] = self._last(), weakref.ref(x), None
+            last, self._last, self.weights[x] = self._last(), TensorWeakRef(x), None
             where = (last if x.is_cpu and last is not None else x).device
             if (placement := self._placement_on(where)) is not None:
                 placement.note([x])

@@ -7,6 +7,7 @@ import weakref
 from typing import Any, TYPE_CHECKING
 
 import torch
+from torch.utils.weak import TensorWeakRef
 
 from ..offload import mapped, optimizers
 from ..offload.optimizers import parameters_of, state_of
@@ -41,7 +42,7 @@ class OptimizerSteps:
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
         self._unplaced: weakref.WeakSet[Any] = weakref.WeakSet()
         # The state that will come back before the next batch.
-        self._returning: list[weakref.ref[torch.Tensor]] = []
+        self._returning: list[TensorWeakRef] = []
         # The bytes that steps have taken from the host and given back.
         self.crossed_bytes = 0
 
@@ -154,7 +155,7 @@ class OptimizerSteps:
         for x in away if is_unplaced else ():
             if x.nbytes <= spare:
                 spare -= x.nbytes
-                self._returning.append(weakref.ref(x))
+                self._returning.append(TensorWeakRef(x))
         placement.track(state)
 
     def _size(self, tensors: list[torch.Tensor]) -> int:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import deque
 from typing import Any, TYPE_CHECKING
 
 import torch
+from torch.utils.weak import TensorWeakRef
 
 from ..graph.sizes import tensors_in
 from ..offload import mapped
@@ -32,11 +32,11 @@ class Spiller(TransparentMode):
     def __init__(self, host: Host, lacking: Callable[[int], int], part_bytes: int):
         super().__init__()
         self._host, self._lacking, self._part_bytes = host, lacking, part_bytes
-        self._results = deque[weakref.ref[torch.Tensor]]()
+        self._results = deque[TensorWeakRef]()
 
     def note(self, tensors: list[torch.Tensor]) -> None:
         where = self._host.where
-        self._results += [weakref.ref(x) for x in tensors if mapped.size_on(where, x)]
+        self._results += [TensorWeakRef(x) for x in tensors if mapped.size_on(where, x)]
 
     def _move(self, size: float) -> bool:
         """Move so many bytes, and return whether any have gone."""

@@ -16,7 +16,14 @@ import torch
 
 from ..heads.borrowed import BorrowedTensor, observing_resizes
 from ..offload import mapped
-from ..storages import bytes_of, is_dense, is_marked, lazy_clone, try_lazy_clone
+from ..storages import (
+    bytes_of,
+    is_dense,
+    is_marked,
+    lazy_clone,
+    StorageRef,
+    try_lazy_clone,
+)
 
 
 if TYPE_CHECKING:
@@ -36,12 +43,7 @@ def _nothing() -> Any:
     return None
 
 
-class _StorageRef(weakref.ref):  # type: ignore[type-arg]
-    __slots__ = ("key",)
-    key: int
-
-
-def _forget(ref: _StorageRef, values: dict[int, Value] = _values) -> None:
+def _forget(ref: StorageRef, values: dict[int, Value] = _values) -> None:
     values.pop(ref.key, None)
 
 
@@ -77,7 +79,7 @@ class Value:
         key = id(storage)
         if (old := _values.get(key)) is not None:
             old.is_current = False
-        self.storage = _StorageRef(storage, _forget)
+        self.storage = StorageRef(storage, _forget)
         self.storage.key, self.is_current = key, True
         _values[key] = self
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import sys
 import threading
-import weakref
 from typing import Any, TYPE_CHECKING
 
 import torch
 from torch.utils import _pytree as pytree
 
-from ..storages import is_dense, layout_of
+from ..storages import is_dense, layout_of, StorageRef
 from . import stacks
 from .ops import generator_of, traits_of, written_by
 from .recorded_op import flattened
@@ -87,7 +86,7 @@ class _Run(TransparentMode):
         # Whether it is known to write only to tensors of its own.
         self.is_pure = True
         # By the id of each storage that it has made: which one that is.
-        self._made: dict[int, tuple[int, weakref.ref[torch.UntypedStorage]]] = {}
+        self._made: dict[int, tuple[int, StorageRef]] = {}
         self._count = 0
 
     @property
@@ -127,7 +126,7 @@ class _Run(TransparentMode):
                 self.is_pure = False
             elif id(storage := x.untyped_storage()) not in given:
                 self._count += 1
-                self._made[id(storage)] = self._count, weakref.ref(storage)
+                self._made[id(storage)] = self._count, StorageRef(storage)
         if name.startswith(_OPAQUE) and not torch._C._is_fwd_grad_enabled():
             # A custom function may hand it to a kernel that no mode can see.
             self.is_pure = False
