@@ -51,6 +51,14 @@ class TestMappedMemory(BudgetTestCase):
         self.assertEqual(x, torch.ones_like(x))
         self.assertTrue(mapped.is_on_host(x))
 
+    def test_the_memory_goes_with_the_last_tensor(self):
+        x, memory = torch.ones(WIDTH, WIDTH), host.Host(CPU, lambda _: LIMIT)
+        mapped.move(x, memory)
+        memory.close()
+        self.assertEqual(memory.size, x.nbytes)
+        del x
+        self.assertEqual(memory.size, 0)
+
     def test_tensors_that_share_memory_see_each_others_updates(self):
         x = torch.ones(WIDTH, WIDTH)
         mapped.move(x, host.Host(CPU, lambda _: LIMIT))

@@ -50,15 +50,15 @@ class Home:
         weakref.finalize(self, host.give_back, [memory]).atexit = False
 
 
-# By the address of the storage, which the weak reference keeps from being reused.
-_homes: dict[int, tuple[Home, StorageWeakRef]] = {}
-# The storages that have outlived their Python objects.
-_orphans: set[int] = set()
+# By the address of the storage.
+_homes: dict[int, Home] = {}
+# The storages that have outlived their Python objects. The reference keeps an address
+# from being reused. Before 2.10 it also keeps a Python object, so no others have one.
+_orphans: dict[int, StorageWeakRef] = {}
 
 
 def home_of(storage: torch.UntypedStorage) -> Home | None:
-    found = _homes.get(storage._cdata)
-    return found and found[0]
+    return _homes.get(storage._cdata)
 
 
 def is_on_host(x: torch.Tensor) -> bool:
@@ -167,10 +167,10 @@ def why_not_mapped(where: torch.device) -> str:
 def _new_home(host: Host, size: int) -> Home | None:
     if not host.limit or why_not_mapped(host.where):
         return None
-    for key in [*_orphans]:
-        if key not in _homes or _homes[key][1].expired():
-            _orphans.discard(key)
+    for key, ref in [*_orphans.items()]:
+        if ref.expired():
             _homes.pop(key, None)
+            del _orphans[key]
     memory = host.take(size)
     return Home(host, memory) if memory else None
 
@@ -205,13 +205,13 @@ def _set_home(storage: torch.UntypedStorage, home: Home | None) -> None:
     if home is None:
         _homes.pop(storage._cdata, None)
     else:
-        _homes[storage._cdata] = home, StorageWeakRef(storage)
+        _homes[storage._cdata] = home
         weakref.finalize(storage, _release, storage._cdata).atexit = False
 
 
 def _release(key: int) -> None:
     """In older releases, Python's collector may end the object of a storage in use."""
     if key in _homes and torch._C._storage_Use_Count(key) > 1:
-        _orphans.add(key)
+        _orphans[key] = StorageWeakRef(torch.UntypedStorage._new_with_weak_ptr(key))
     else:
         _homes.pop(key, None)
