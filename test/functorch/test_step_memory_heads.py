@@ -1,6 +1,7 @@
 # Owner(s): ["module: functorch"]
 """Scripts whose peak is their logits, which here take 16.8 MB."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -21,6 +22,11 @@ from torch.testing._internal.common_utils import (
     parametrize,
     run_tests,
 )
+
+
+# Without the patch this is missing, and each test must then fail by itself.
+with contextlib.suppress(ImportError):
+    from torch._functorch._activation_checkpointing.memory_budget.hooks import modules
 
 
 WORDS, BATCH, BUDGET = 4096, (4, 256), 12_000_000
@@ -122,6 +128,15 @@ class TestHeads(TrainingTestCase):
             return []
 
         self.assertFits(script(with_logits, use, backend), BUDGET)
+
+    def test_no_part_of_a_compiled_call_is_taken_for_a_call_of_the_scripts(self):
+        # Each plan would bring new ones, and so send the run back to its first plan.
+        with mock.patch.object(modules.ModuleCalls, "_run_outermost") as outermost:
+            torch.compiler.set_memory_budget(BUDGET)
+            run = torch.compile(with_logits, backend="aot_eager")
+            _, logits = run(Model(), torch.randint(WORDS, BATCH))
+        self.assertIsNot(type(logits), torch.Tensor)
+        outermost.assert_not_called()
 
     def test_logits_that_are_read_are_right_and_are_planned_for(self):
         def use(k, when, outputs):

@@ -95,6 +95,8 @@ class ModuleCalls:
             is_planned = is_compiled(module) and not _compiles_nothing()
             if is_planned or not _is_on() or _is_traced():
                 return forward
+            if _is_made_by_a_compiler(module):
+                return functools.partial(self._run_as_it_is, forward)
 
             def inner(*args: Any, **kwargs: Any) -> Any:
                 return self._wrapped(module, forward)(*args, **kwargs)
@@ -172,6 +174,13 @@ class ModuleCalls:
         if not self._unseen:
             self._unseen = (_REPLICAS,)
             log.warning("Under a memory budget, %s.", _REPLICAS)
+
+    def _run_as_it_is(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._thread.is_left_alone = True
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._thread.is_left_alone = False
 
     def _run_outermost(
         self,
@@ -346,6 +355,15 @@ def _compiles_nothing() -> bool:
     from torch._dynamo import config, eval_frame
 
     return bool(config.disable or eval_frame._stance.stance == "force_eager")
+
+
+def _is_made_by_a_compiler(module: nn.Module) -> bool:
+    """Such a graph takes the weights as arguments, and is part of a compiled call.
+
+    Each has a class of its own, so a new plan's would look like a new kind of batch.
+    """
+    is_graph = isinstance(module, torch.fx.GraphModule)
+    return is_graph and next(module.parameters(), None) is None
 
 
 def _is_sharded(module: nn.Module) -> bool:

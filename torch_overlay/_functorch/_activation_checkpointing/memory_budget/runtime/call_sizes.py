@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections import Counter
 from typing import TYPE_CHECKING
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils.weak import TensorWeakRef, WeakIdKeyDictionary
 
 
 if TYPE_CHECKING:
@@ -26,7 +25,7 @@ class Weights:
         found = [x for ref in refs or () if (x := ref()) is not None]
         if refs is None or len(found) < len(refs):
             found = [*module.parameters()]
-            self._lists[module] = [*map(weakref.ref, found)]
+            self._lists[module] = [*map(TensorWeakRef, found)]
         return found
 
     def forget(self) -> None:
