@@ -212,7 +212,7 @@ class LazyTensor(torch.Tensor):
             device=where,
         )
         # An extension that asks for its address in C++ would be given a null pointer.
-        torch._C._set_throw_on_mutable_data_ptr(self)  # type: ignore[attr-defined]
+        torch._C._set_throw_on_mutable_data_ptr(self)
         self._like, self._value = like, value
         alive[id(self)] = self
         _guard_assignments()
