@@ -12,7 +12,7 @@ def is_in_backward() -> bool:
 
 
 def current_node() -> object:
-    """Return what tells apart the runs of autograd's nodes. None outside of one."""
+    """Identify the autograd node that is running and its pass, or return None."""
     native: Any = torch._C
     node = native._current_autograd_node()
     return node and (native._current_graph_task_id(), node._sequence_nr())

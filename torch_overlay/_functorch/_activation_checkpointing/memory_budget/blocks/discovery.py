@@ -34,7 +34,7 @@ class Roles:
         self.counts = Counter[type]()
         # The transposed shapes of the embeddings that could serve as a head's weight.
         self.tables: set[tuple[int, int]] = set()
-        # The shapes of all weights, both ways. Autocast's copies are known by them.
+        # Each weight's shape and its transpose's, to recognise autocast's copies.
         self.shapes: set[tuple[int, ...]] = set()
         self._seen = WeakIdKeyDictionary()
 

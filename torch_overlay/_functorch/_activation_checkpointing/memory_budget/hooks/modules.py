@@ -358,7 +358,7 @@ def _compiles_nothing() -> bool:
 
 
 def _is_made_by_a_compiler(module: nn.Module) -> bool:
-    """Such a graph takes the weights as arguments, and is part of a compiled call.
+    """A graph module with no parameters is taken to be part of a compiled call.
 
     Each has a class of its own, so a new plan's would look like a new kind of batch.
     """

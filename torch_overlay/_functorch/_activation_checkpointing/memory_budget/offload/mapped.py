@@ -52,8 +52,8 @@ class Home:
 
 # By the address of the storage.
 _homes: dict[int, Home] = {}
-# The storages that have outlived their Python objects. The reference keeps an address
-# from being reused. Before 2.10 it also keeps a Python object, so no others have one.
+# The storages that have outlived their Python objects. A reference keeps the address
+# from being reused. Only these get one: before 2.10 it stops _release from running.
 _orphans: dict[int, StorageWeakRef] = {}
 
 

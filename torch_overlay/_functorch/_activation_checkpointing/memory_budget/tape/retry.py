@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 # There are only a few kinds of memory to free. A call that fails more often than this
-# takes back what was freed for it.
+# is itself allocating what was freed for it, so it would never succeed.
 _MOST_TRIES = 16
 
 
