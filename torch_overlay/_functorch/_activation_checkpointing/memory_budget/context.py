@@ -24,7 +24,7 @@ def keeps_graph() -> bool:
 
 
 def is_compiling() -> bool:
-    """DDP calls each of its pieces on fake tensors while it compiles the next."""
+    """Whether a compile is under way, in which DDP calls pieces on fake tensors."""
     return torch._guards.TracingContext.try_get() is not None
 
 

@@ -16,7 +16,7 @@ def meaning_of(word: object) -> bool | None:
 
 
 def read_switch(name: str, default: bool) -> bool:
-    """A variable that is empty counts as unset."""
+    """Return a variable's meaning, or default if it is unset or empty."""
     if not (word := os.environ.get(name, "").strip()):
         return default
     if (meaning := meaning_of(word)) is None:

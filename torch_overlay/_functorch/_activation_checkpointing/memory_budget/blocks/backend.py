@@ -79,7 +79,7 @@ class AutoBackend:
             return lookup_backend(self.compiler_name)(module, inputs)
 
     def _lower(self, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        """A backward graph is compiled as it is first run, when it has to work."""
+        """Compile a graph. If a backward graph fails, run its ops uncompiled."""
         from torch._functorch._aot_autograd.utils import make_boxed_func
         from torch._inductor.compile_fx import compile_fx_inner
 

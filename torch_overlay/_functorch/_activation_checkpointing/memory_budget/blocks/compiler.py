@@ -52,7 +52,7 @@ def _call(forward: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _unbound(forward: Any, args: Any) -> tuple[Any, Any]:
-    """PyTorch 2.9 guards on the identity of a bound method, which is new each time."""
+    """Unbind a method, as 2.9 guards on its identity, which is new each time."""
     if isinstance(forward, types.MethodType):
         return forward.__func__, (forward.__self__, *args)
     return forward, args
@@ -128,7 +128,7 @@ class AutoCompiler:
         return self._kinds.setdefault(type(block), BlockKind(type(block).__name__))
 
     def _may_compile(self) -> bool:
-        """Not within the script's own compile, a block, or other kinds of tracing."""
+        """Whether the call is outside the script's compile, a block and any tracing."""
         return not (
             torch._C._dynamo.eval_frame.get_eval_frame_callback()
             or getattr(self._thread, "is_in_block", False)
@@ -195,7 +195,7 @@ def _has_peers() -> bool:
 
 
 def _updates_statistics(module: nn.Module) -> bool:
-    """A checkpoint's second run would update them again."""
+    """Whether it has running statistics, which a second run would update again."""
     return any(
         m.training and getattr(m, "track_running_stats", False)
         for m in module.modules()
@@ -203,7 +203,7 @@ def _updates_statistics(module: nn.Module) -> bool:
 
 
 def _must_see_each_op(mode: Any) -> bool:
-    """A dispatch mode may say that it does not mind compiled code."""
+    """Whether a dispatch mode rules out compiled code."""
     return bool(mode.is_infra_mode() or not mode.ignore_compile_internals())
 
 

@@ -113,7 +113,7 @@ def _size(module: nn.Module) -> int:
 
 
 def _has_layers(module: nn.Module) -> bool:
-    """A layer with an adapter or a parametrization is still only one layer."""
+    """Whether it is more than one layer. An adapter does not count as another."""
     has_weights = next(module.parameters(), None) is not None
     return has_weights and bool(module._modules) and not hasattr(type(module), "weight")
 

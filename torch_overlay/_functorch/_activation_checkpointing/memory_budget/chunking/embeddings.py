@@ -29,7 +29,7 @@ _SCATTERS = (
 
 
 def add_in_place(total: fx.Node) -> None:
-    """total is a sum of two terms, of which one may be an embedding's gradient."""
+    """Add an embedding's gradient into the other term of total, if it has one."""
     terms = total.all_input_nodes
     values = [n.meta["val"] for n in (total, *terms)]
     if not (

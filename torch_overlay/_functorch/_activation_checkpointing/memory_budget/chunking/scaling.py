@@ -37,7 +37,7 @@ class GradientScale(NamedTuple):
 def scaled(
     part: fx.Node, factor: GradientScale, call: Callable[..., fx.Node]
 ) -> fx.Node:
-    """call adds an op to the graph."""
+    """Return part multiplied by factor. call adds an op to the graph."""
 
     def where(condition: fx.Node, x: fx.Node, y: fx.Node) -> fx.Node:
         return call(aten.where.self, condition, x, y)

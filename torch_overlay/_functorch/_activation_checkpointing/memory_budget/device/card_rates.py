@@ -35,7 +35,7 @@ class CardRates(NamedTuple):
 
 
 def rates_of(card: Any) -> CardRates:
-    """card is a device's properties. Where a release lacks one, an A100's is taken."""
+    """Work out rates from a card's properties. A missing one is taken from an A100."""
     capability = card.major, card.minor
     narrow, wide = _PER_CYCLE[max(x for x in _PER_CYCLE if x <= capability)]
     hertz = 1e3 * getattr(card, "clock_rate", 1_410_000)

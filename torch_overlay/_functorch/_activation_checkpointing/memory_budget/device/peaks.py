@@ -48,7 +48,7 @@ def before_users_reset(index: int) -> None:
 
 
 def has_statistics(device: torch.device) -> bool:
-    """The CPU's allocator, pluggable ones and some accelerators' keep none."""
+    """Whether its allocator keeps any. The CPU's and pluggable ones do not."""
     if device.type not in ("cuda", "xpu"):
         return False
     try:

@@ -37,7 +37,7 @@ _NEED_CONTIGUOUS = (
 
 
 def on_accelerator(call: OpCall) -> int:
-    """A convolution's workspace is up to cuDNN, and is not estimated."""
+    """Estimate a kernel's workspace, but not a convolution's, which is up to cuDNN."""
     inputs = call.inputs
     if call.packet in MATMULS:
         return sum(x.nbytes for x in inputs[-2:] if not _suits_blas(x))
@@ -63,7 +63,7 @@ def _suits_blas(x: Operand) -> bool:
 
 
 def on_cpu(call: OpCall) -> int:
-    """The terms follow allocator traces on one thread."""
+    """Estimate a kernel's workspace, by terms taken from traces on one thread."""
     inputs, results = call.inputs, call.results
     op, first = call.packet, inputs[0]
     workspace = 0

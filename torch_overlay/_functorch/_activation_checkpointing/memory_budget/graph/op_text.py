@@ -16,7 +16,7 @@ class Value(NamedTuple):
 
 
 def op_named(name: str) -> Any:
-    """name is an overload's, as str gives it, or "getitem"."""
+    """Return the overload of that name, as str gives it, or operator.getitem."""
     return (
         operator.getitem if name == "getitem" else operator.attrgetter(name)(torch.ops)
     )
@@ -28,7 +28,7 @@ def dumps(value: Any) -> str:
 
 
 def loads(text: str, *records: type) -> Any:
-    """records are the named tuples in it, beside Value. Other tuples become lists."""
+    """Undo dumps. Tuples become lists, except for Value and the given records."""
     kinds = {kind.__name__: kind for kind in (Value, *records)}
 
     def decode(record: dict[str, Any]) -> Any:

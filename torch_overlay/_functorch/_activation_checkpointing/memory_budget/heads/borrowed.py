@@ -93,7 +93,7 @@ def observing_resizes(observer: Callable[[Any], None]) -> Iterator[None]:
 
 
 def after_backward() -> None:
-    """A script with no torch.optim optimizer is about to update its weights."""
+    """Copy trained weights, which a script with no optimizer is about to update."""
     _protect_trained()
 
 

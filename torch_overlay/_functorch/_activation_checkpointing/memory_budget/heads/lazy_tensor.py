@@ -304,7 +304,7 @@ def announce_read(size: int) -> None:
 
 @functools.cache
 def _guard_assignments() -> torch.library.Library:
-    """x.data = y takes y's memory with no op, but first asks if their types agree."""
+    """Compute lazy tensors in x.data = y, whose only op is a check of their types."""
 
     def check(target: Any, source: Any) -> Any:
         with torch._C.DisableTorchFunction(), _disable_current_modes():

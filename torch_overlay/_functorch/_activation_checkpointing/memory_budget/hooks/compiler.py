@@ -45,7 +45,7 @@ def under_budget(backend: Backend) -> Backend:
 
 
 def on_inference_graph(module: fx.GraphModule) -> PlanRecord | None:
-    """AOTAutograd has traced a graph with no backward pass, which this may change."""
+    """Plan a graph that has no backward pass, which may rewrite it."""
     if active_compilation.get() is None:
         return None
     from .partitioner import plan_inference
@@ -54,7 +54,7 @@ def on_inference_graph(module: fx.GraphModule) -> PlanRecord | None:
 
 
 def on_compiled(apply: Any, record: PlanRecord | None, has_backward: bool) -> Any:
-    """AOTAutograd has compiled or loaded a function. Return what to call."""
+    """Return what to call for a function that AOTAutograd has compiled or loaded."""
     compilation = active_compilation.get()
     if compilation is not None and compilation.wrap is not None:
         return compilation.wrap(apply, record, has_backward)

@@ -34,7 +34,7 @@ class _Thread(threading.local):
 
 
 class Heads:
-    """A head is a module that roles names, or a matmul by a table or of embeddings."""
+    """Finds the matmuls of heads: in a named module, by a table, or of embeddings."""
 
     def __init__(self, roles: Roles) -> None:
         self._roles, self._thread = roles, _Thread()
@@ -85,7 +85,7 @@ class Heads:
         return result
 
     def watch_the_call(self, eager: EagerPlanner) -> None:
-        """A model may have room to run without the tape, but none for its logits."""
+        """Watch for a head in a call that has room to run without the tape."""
         if (
             self._has_unnamed
             and eager.plan.chunks_heads
@@ -94,7 +94,7 @@ class Heads:
             self._watch(eager)
 
     def watch_the_script(self, eager: EagerPlanner, result: object) -> None:
-        """The script may multiply a model's result by its table, or by another's."""
+        """Watch for a head after the call, where the script may compute the logits."""
         if not eager.plan.chunks_heads:
             return
         with torch._C.DisableTorchFunction():

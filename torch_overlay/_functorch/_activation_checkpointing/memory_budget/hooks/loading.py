@@ -87,7 +87,7 @@ class Loading:
             self.note(x)
 
     def _await(self, size: int) -> None:
-        """A loader may copy a whole checkpoint to the card before it sets a weight."""
+        """Count a meta weight. Its loader may copy a whole checkpoint to the card."""
         self._awaited += size
         if not self._watches_copies and self._awaited > self._budget_bytes() / 2:
             self._watches_copies, op = True, torch.ops.aten._to_copy.default

@@ -58,7 +58,10 @@ class _Thread(threading.local):
 
 
 class ModuleCalls:
-    """One for a budget. present returns the controller, if there is one yet."""
+    """Runs modules, checkpoints and backward passes under one budget.
+
+    present returns the controller, if there is one yet.
+    """
 
     def __init__(
         self,
@@ -268,7 +271,7 @@ class ModuleCalls:
         return tape.sharded_unit()(forward) if _is_sharded(module) else forward
 
     def _run_checkpointed(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Both of its runs must save the same tensors, so neither is on the tape."""
+        """Run a checkpoint's function off the tape, so that both runs save the same."""
         thread = self._thread
         before = thread.is_inside, thread.is_left_alone
         thread.is_inside, thread.is_left_alone = True, False
@@ -303,7 +306,7 @@ def decided_by(calls: ModuleCalls) -> Iterator[None]:
 
 
 def pause_for_compiled_code() -> Callable[[], object]:
-    """Compiled code is planned as graphs. Return what to call when it has run."""
+    """Turn our modes off for compiled code, and return what turns them on again."""
     if _calls is not None:
         _calls.heads.stop_watching()
     if _calls is None or _compiles_nothing():
@@ -315,7 +318,7 @@ def pause_for_compiled_code() -> Callable[[], object]:
 
 
 def after_compiled_code() -> None:
-    """Dynamo has just restored the dispatch keys that it found, with our modes off."""
+    """Put our modes back in force, after Dynamo has restored older dispatch keys."""
     if _calls is not None:
         stacks.push_modes_again()
 
@@ -336,7 +339,7 @@ def _nothing(*_: object) -> None:
 
 
 def _is_on() -> bool:
-    """Graphs under activation_peak_memory_budget are tuned by hand."""
+    """Whether the budget applies, which activation_peak_memory_budget turns off."""
     return config.activation_peak_memory_budget is None
 
 
@@ -358,7 +361,7 @@ def _compiles_nothing() -> bool:
 
 
 def _is_made_by_a_compiler(module: nn.Module) -> bool:
-    """A graph module with no parameters is taken to be part of a compiled call.
+    """Whether it is a graph module with no parameters, as a compiled call's parts are.
 
     Each has a class of its own, so a new plan's would look like a new kind of batch.
     """

@@ -197,13 +197,13 @@ def _budget_bytes() -> float:
 
 
 def _host_limit() -> Callable[[int], int]:
-    """What the host has free changes, as when a model leaves it for the card."""
+    """Return a function for the host's limit, since its free memory changes."""
     setting = parse_host_budget(config.activation_memory_host_budget)
     return lambda pinned: Limit(setting, device_of([]), pinned).asked
 
 
 def _offloader_for(optimizer: Any) -> Offloader | None:
-    """A step that the script compiles is left as it is."""
+    """Return the offloader, unless the script compiles this optimizer's step."""
     if torch._C._dynamo.eval_frame.get_eval_frame_callback():
         return None
     return _controller_for(optimizer.param_groups[0]["params"]).run.offloader
@@ -240,7 +240,7 @@ def _follow(
 
 
 def _for_lazy_inputs(backend: Backend) -> Backend:
-    """The script may hold a lazy tensor for longer than the budget is set."""
+    """Let a backend take lazy tensors, which may outlive the budget."""
     if budget is None and not lazy_tensor.alive:
         return backend
     return functools.partial(with_plain_inputs, backend)
@@ -262,7 +262,7 @@ def _hook() -> contextlib.ExitStack:
 
 @functools.cache
 def _stop_profiling_in_children() -> None:
-    """A data loader's workers would go on recording for ever."""
+    """Stop the profiler after a fork, or a loader's workers would record for ever."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_yield_to_profiler)
 

@@ -73,7 +73,7 @@ class Fetcher:
         self.most_rows = 0
 
     def begin(self) -> None:
-        """Only ops on the stream that is current now will be given copies."""
+        """Give copies only to ops on the stream that is current now."""
         self._current = current_stream(self._where)
 
     def begin_batch(self) -> None:
@@ -87,7 +87,7 @@ class Fetcher:
                 found.arrival.finish()
 
     def forget(self) -> None:
-        """More weights have moved, so the order is not that of the next step."""
+        """Drop the copies and the order of reads, after more weights have moved."""
         self.drop()
         self._next, self._largest, self.highest = {}, 0, 0
         self.counts.clear()
@@ -103,7 +103,7 @@ class Fetcher:
         return had_copies
 
     def give_way(self, lacking: int) -> None:
-        """A pass will lack so many bytes, with the copies that are there now."""
+        """Fetch less ahead, for a pass that would lack so many bytes."""
         held = sum([x.storage.nbytes() for x in self._fetched.values()])
         if (most := max(held - self._largest - lacking, 0)) < self.window:
             self.limit = most

@@ -76,7 +76,7 @@ def size_on(where: torch.device, x: torch.Tensor) -> int:
 
 
 def keep_on_device(storage: Any) -> None:
-    """Its owner resizes it, as FSDP does, which takes the device's allocator."""
+    """Never move a storage that its owner resizes, as FSDP does."""
     if CAN_SWAP and home_of(storage) is not None:
         bring_back(bytes_of(storage))
     storage._stays_on_device = True
@@ -210,7 +210,7 @@ def _set_home(storage: torch.UntypedStorage, home: Home | None) -> None:
 
 
 def _release(key: int) -> None:
-    """In older releases, Python's collector may end the object of a storage in use."""
+    """Forget a storage's home, unless only its Python object has been collected."""
     if key in _homes and torch._C._storage_Use_Count(key) > 1:
         _orphans[key] = StorageWeakRef(torch.UntypedStorage._new_with_weak_ptr(key))
     else:

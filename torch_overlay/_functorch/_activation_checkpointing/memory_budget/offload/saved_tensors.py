@@ -42,7 +42,7 @@ class OffloadedStorage:
         return self._storage is None and self.original.expired()
 
     def finish_copy(self) -> None:
-        """After the copy to the host, this is what lets the device's memory go."""
+        """Have later kernels wait for the copy, and let go of what it was reading."""
         self._copy.finish()
 
     def fetch(self) -> None:

@@ -87,7 +87,7 @@ class Planner:
 
     @functools.cached_property
     def table(self) -> PlanTable:
-        """It has only the plans that need no search, until estimates is asked for."""
+        """The plans so far. Until estimates is read, only those that need no search."""
         original = self.variants.original
         seconds = sum(cost.seconds for cost in original.model.costs.values())
         table = PlanTable(self.stock, _FORWARDS_IN_A_CALL * seconds, self.backend.error)

@@ -30,7 +30,7 @@ _NANOSECONDS = 1e9
 def stock_plans(
     model: GraphModel, budget_range: int, ban_reductions: bool
 ) -> Iterator[list[fx.Node]]:
-    """budget_range is the bytes that a budget of 1 stands for. 0 asks for one plan."""
+    """Yield min-cut's plans for shares of budget_range bytes, or one if that is 0."""
     joint = model.joint
     graph, info = joint.graph, joint.node_info
     options = partitioners.MinCutOptions(

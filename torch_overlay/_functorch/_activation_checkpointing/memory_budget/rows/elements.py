@@ -49,5 +49,5 @@ class Scattered(Node):
 
 
 def _within(rows: torch.Tensor, start: int, stop: int) -> tuple[Any, Any]:
-    """To select only those of a chunk would make the host wait for their number."""
+    """Return each row's place in a chunk, and a mask, which takes no device sync."""
     return (rows - start) % (stop - start), (start <= rows) & (rows < stop)

@@ -53,7 +53,7 @@ def lazy_logits(chunking: Chunking, op: Any, args: Any, kwargs: Any) -> Any:
 
 
 class HeadMode(TransparentMode):
-    """logits is given each matmul's call, and may return a lazy result for it."""
+    """Shows each matmul's call to logits, which may return a lazy result for it."""
 
     def __init__(self, logits: Callable[..., Any]) -> None:
         super().__init__()
@@ -72,7 +72,7 @@ class HeadMode(TransparentMode):
 
 
 def before_backward(roots: Any) -> None:
-    """The backward of a sum or a gather makes a wide gradient out of a small one."""
+    """Hook the backward of each sum or gather, so that its wide gradient is lazy."""
     if not (found := dict(tensor.reductions)):
         return
     tensor.reductions.clear()
@@ -94,7 +94,7 @@ def _switch(change: Any, mode: Any, *_: object) -> None:
 
 
 class _WideGradientMode(TransparentMode):
-    """For one node of autograd, whose input had that shape and was not in memory."""
+    """Keeps lazy the gradient that one autograd node makes for a lazy input."""
 
     def __init__(self, shape: tuple[int, ...], chunk: int) -> None:
         super().__init__()

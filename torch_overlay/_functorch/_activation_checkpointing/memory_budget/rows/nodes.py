@@ -22,7 +22,7 @@ _MOST_CHUNKS = 64
 
 
 class Held:
-    """A tensor of the script's as it is now. It is copied only if that is written."""
+    """Keeps a tensor of the script's as it is now, by copy on write."""
 
     def __init__(self, x: torch.Tensor) -> None:
         self.needs_gradient, x = x.requires_grad, x.detach()
@@ -51,7 +51,7 @@ class Held:
 
 
 def identity_of(x: torch.Tensor) -> object:
-    """If a tensor has the identity of one that is held, it has its contents too."""
+    """Return a key that equals a held tensor's only if their contents are equal."""
     return _contents_of(x), *layout_of(x)
 
 
@@ -62,7 +62,7 @@ def _contents_of(x: torch.Tensor) -> object:
 
 
 class Node:
-    """count rows, of which chunk are computed at a time."""
+    """A matrix of count rows, which are computed chunk rows at a time."""
 
     def __init__(self, count: int, inputs: Sequence[Node], chunk: int = 0) -> None:
         self.count, self.inputs = count, inputs
@@ -92,7 +92,7 @@ class Node:
 
 
 class Head(Node):
-    """hidden @ weight + bias."""
+    """The logits of a head: hidden @ weight + bias."""
 
     def __init__(self, chunk_bytes: int, hidden: Any, weight: Any, bias: Any) -> None:
         row_bytes = weight.shape[1] * max(hidden.element_size(), 4)
@@ -161,7 +161,7 @@ class Run(NamedTuple):
 
 
 class Rearranged(Node):
-    """Each run lasts until the place of the next."""
+    """Rows of other nodes in a new order. Each run lasts until the next begins."""
 
     def __init__(
         self, count: int, runs: list[Run], sample: Any, chunk: int = 0

@@ -18,7 +18,7 @@ class Products:
     """Takes a gradient chunk by chunk, and adds up those products that are wanted."""
 
     def __init__(self, node: Node, weight: Any, hidden: Any, has_bias: bool) -> None:
-        """They are node @ weight, node.T @ hidden, and the sum of its rows."""
+        """Prepare node @ weight, node.T @ hidden and the sum of its rows, as wanted."""
         new, width = node.sample.new_empty, node.sample.shape[1]
         self._weight, self._hidden, self.dtype = weight, hidden, node.sample.dtype
         wide = torch.promote_types(self.dtype, torch.float32)
@@ -55,7 +55,7 @@ class Products:
         return self
 
     def results(self, scale: Any = None) -> dict[object, torch.Tensor]:
-        """Return each by its key. It can be called only once."""
+        """Return each product by its key. This can be called only once."""
         results = {}
         while self._found:
             name, x = self._found.popitem()
@@ -65,7 +65,7 @@ class Products:
 
 
 def key_of(name: str, factor: torch.Tensor | None) -> object:
-    """name is the argument of the head whose gradient the product is."""
+    """Identify a product. name is the head's argument whose gradient it is."""
     return name, factor is None or identity_of(factor)
 
 

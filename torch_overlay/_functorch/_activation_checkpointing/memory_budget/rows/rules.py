@@ -29,6 +29,8 @@ class Lazy(NamedTuple):
 
 
 class Transposed(NamedTuple):
+    """The transpose of a node's matrix."""
+
     node: Node
 
 
@@ -86,7 +88,7 @@ def apply(op: Any, args: Any, kwargs: dict[str, Any], trains: bool) -> Any:
 
 
 def rearranged(numbers: torch.Tensor, sources: list[Node]) -> Node | None:
-    """numbers has the rows to take, counted through all sources, or -1 for zeros."""
+    """Return the numbered rows, counted through all sources. -1 gives zeros."""
     numbers, count = numbers.flatten(), numbers.numel()
     ends = torch.tensor([x.count for x in sources], device="cpu").cumsum(0)
     owners = torch.bucketize(numbers, ends, right=True).where(numbers >= 0, -1)
@@ -142,7 +144,7 @@ def _given(x: torch.Tensor, chunk: int = 0) -> Given:
 
 
 def repeated(x: torch.Tensor, chunk: int) -> Lazy:
-    """x is an expanded tensor, whose last axis takes no memory."""
+    """Describe an expanded tensor, whose last axis takes no memory."""
     return Lazy(_given(x, chunk), x.shape[:-1])
 
 
@@ -187,7 +189,7 @@ def _along_an_axis(op: Any, args: list[Any], kwargs: Any, trains: bool) -> Any:
 
 
 def _along_columns(op: Any, args: list[Any], trains: bool) -> Any:
-    """Its axis has been set to -1."""
+    """Apply an op along a matrix's first axis, which args already give as -1."""
     x, *rest = args
     if not (isinstance(x, Lazy) and x.node.sample.is_floating_point()):
         return None
@@ -321,7 +323,7 @@ def _kind_of(node: Node) -> object:
 
 
 def _padded(op: Any, x: Lazy, sizes: list[int], axis: int, *rest: Any) -> Lazy | None:
-    """These ops put a gradient among zeros."""
+    """Apply the backward of a slice or a select, which pads a gradient with zeros."""
     if axis % len(sizes) == len(sizes) - 1:
         return None
     numbers = op(numbers_for(x.lead, 1)[..., None], [*sizes[:-1], 1], axis, *rest) - 1

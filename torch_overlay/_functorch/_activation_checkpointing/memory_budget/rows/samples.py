@@ -70,7 +70,11 @@ class SampleTensor(LazyTensor):
 
 
 class SampleMode(TransparentMode):
-    """chunking is given the bytes of a result, and returns those of a chunk or None."""
+    """Lets a large frozen convolution return a lazy tensor.
+
+    chunking is given the bytes of a result, and returns those of a chunk, or None to
+    compute it whole.
+    """
 
     def __init__(self, chunking: Callable[[int], int | None]) -> None:
         super().__init__()

@@ -52,7 +52,7 @@ class _Rows(LazyValue):
 
 
 def before_update() -> None:
-    """Weights are about to change. Copy them, unless the result is smaller."""
+    """Copy the weights that lazy tensors need, or compute those that are smaller."""
     for rows in [*_uncomputed]:
         held = [x for h in heads_of(rows.node) for x in (h.weight, h.bias) if x]
         held = [x for x in held if x.needs_gradient]
@@ -64,7 +64,7 @@ def before_update() -> None:
 
 
 def wrap(x: Lazy) -> Any:
-    """What is smaller than the hidden states that it would keep alive is computed."""
+    """Return a tensor for x, which is lazy only if that takes less memory."""
     node = x.node
     held = sum([head.hidden.tensor.nbytes for head in heads_of(node)])
     if node.nbytes <= held or node.depth > _MOST_DEPTH:
@@ -170,7 +170,7 @@ _LOSSES = (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss)
 
 
 def _has_classes_second(x: Any, target: Any) -> bool:
-    """Such a loss would first copy the logits into another order."""
+    """Whether the loss would first copy the logits into another order."""
     return bool(
         isinstance(x, RowTensor)
         and x.dim() == 3
@@ -215,7 +215,7 @@ def _note_reduction(x: RowTensor) -> None:
 
 @contextlib.contextmanager
 def failing_quietly() -> Iterator[None]:
-    """If an op refuses its arguments, it is left to say so of the real ones."""
+    """Swallow an op's refusal, which it will repeat for the real arguments."""
     try:
         yield
     except torch.OutOfMemoryError:
@@ -233,7 +233,7 @@ def _describe(x: torch.Tensor) -> Any:
 
 
 def _in_place(op: Any, x: Any, operands: Any, kwargs: Any, trains: bool) -> Any:
-    """An edit of all of a storage replaces its expression, which no other node sees."""
+    """Apply an edit of a whole storage by replacing its expression, or return None."""
     name, old = op.overloadpacket.__name__, operands[0]
     if not (name.endswith("_") and isinstance(old, Lazy)):
         return None

@@ -100,7 +100,7 @@ class Allocation:
         return seconds + taking * (cost.seconds - demand.base.seconds)
 
     def lower(self, limit: int, graphs: Iterable[Any]) -> None:
-        """For as long as the peak is over limit, take any plan that lowers it."""
+        """Take any plan that lowers the peak, for as long as that is over limit."""
         for graph in graphs:
             demand = self.demands[graph]
             for plan, cost in _thinned(demand.others) if self.peak > limit else ():

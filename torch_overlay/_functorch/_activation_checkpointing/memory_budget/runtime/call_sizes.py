@@ -33,7 +33,10 @@ class Weights:
 
 
 class CallSizes:
-    """A kind is anything that tells apart calls whose memory may differ."""
+    """Remembers the largest arguments seen, for each kind of call.
+
+    A kind is anything that tells apart calls whose memory may differ.
+    """
 
     def __init__(self) -> None:
         # The highest figures of the measured steps, and of the present one.

@@ -42,7 +42,7 @@ _PATIENCE = 8
 
 
 class BudgetController:
-    """One for the process. With no budget it only measures."""
+    """Takes the process's run through its stages. With no budget it only measures."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class BudgetController:
         return self.graphs.has_faster_plans or self.eager.plan.is_faster
 
     def before_read(self, line: str, size: int) -> None:
-        """The script is about to read a lazy output. Plans must allow for that."""
+        """Measure again when a new line of the script reads a lazy output."""
         self.run.monitor.read = line, size
         if line not in self._reading_lines:
             self._reading_lines.add(line)
@@ -122,7 +122,7 @@ class BudgetController:
         )
 
     def judge_last_step(self) -> None:
-        """A run may end before its plans are final."""
+        """Judge the step in progress, as a run may end before its plans are final."""
         self.run.safely(self._judge.judge_last_step)
 
     def close(self) -> None:
@@ -286,7 +286,7 @@ class BudgetController:
         return has_changed or self.eager.has_new_plan
 
     def _trace_if_worthwhile(self) -> None:
-        """A report can then name the lines of eager code that take the most."""
+        """Trace a step if eager code takes much, for the report to name its lines."""
         is_on_tape = self.run.limit is not None and not self.graphs.graphs
         if self._eager_allocations is None and not is_on_tape:
             report = self.report()

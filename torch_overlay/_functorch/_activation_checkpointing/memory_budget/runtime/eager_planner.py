@@ -44,7 +44,10 @@ _LOWEST_PLAN = EagerPlan()
 
 
 class EagerPlanner(TapeObserver):
-    """before_unit is called before each call that will have a backward pass."""
+    """Gives each call of an uncompiled module its plan.
+
+    before_unit is called before each call that will have a backward pass.
+    """
 
     def __init__(self, run: RunState, before_unit: Callable[[], None]) -> None:
         self._run, self._before_unit = run, before_unit
@@ -116,7 +119,7 @@ class EagerPlanner(TapeObserver):
     def run_inference(
         self, kind: object, tensors: list[torch.Tensor], forward: Callable[[], Any]
     ) -> Any:
-        """Such a call saves nothing, so one of a new size is only measured."""
+        """Run a call that saves nothing. One of a new size is measured."""
         run, is_new = self._run, False
         with run.planning():
             is_new = self._inference_sizes.growth(kind, tensors) > 1
@@ -169,7 +172,7 @@ class EagerPlanner(TapeObserver):
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
-        """One that runs inside a forward pass, for a penalty, does not end a batch."""
+        """Surround a backward pass. One inside a forward pass does not end a batch."""
         self._run.safely(self.tape.before_backward)
         self._finish_leaving()
         placement = self._run.placement
@@ -213,7 +216,7 @@ class EagerPlanner(TapeObserver):
         self.costs, self.tape.costs = self.tape.costs, ReplayCosts()
 
     def skips_checkpoints_from_now(self, limit: Limit) -> bool:
-        """The tape can take a checkpoint's place if there is room to record it."""
+        """Start to skip checkpoints if there is room, and say whether it has."""
         room = self.target(limit) - self._profile.lowest_peak
         if self._run.uses_the_host or not self.checkpoints.start_skipping(room):
             return False
@@ -221,7 +224,7 @@ class EagerPlanner(TapeObserver):
         return True
 
     def restore_checkpoints(self) -> bool:
-        """Return whether any had been skipped."""
+        """Stop skipping checkpoints, and return whether any had been skipped."""
         if not self.checkpoints.stop_skipping():
             return False
         self._forget_measurements()
@@ -330,7 +333,7 @@ class EagerPlanner(TapeObserver):
             self._forget_measurements()
 
     def _forget_measurements(self) -> None:
-        """The next steps may have smaller batches than those that were measured."""
+        """Start afresh, as the next batches may be smaller than those measured."""
         self._profile, self._largest_logits = EagerProfile(), 0
         self._sizes.forget()
 
@@ -339,7 +342,7 @@ class EagerPlanner(TapeObserver):
         return offloader is not None and offloader.may_move() and move()
 
     def _start_streaming(self) -> None:
-        """The mode stays on until the backward pass has ended."""
+        """Start the streamer if it is needed. It stays on through the backward pass."""
         run, placement = self._run, self._run.placement
         if placement is None:
             return
@@ -361,7 +364,7 @@ class EagerPlanner(TapeObserver):
                 placement.streamer.start()
 
     def _offload(self, excess: float) -> float:
-        """Return what is still over."""
+        """Move the oldest stretches to the host, and return the bytes still over."""
         offloader, steps = self._run.offloader, self._run.steps
         for stretch in self.tape.holdings.stretches:
             if excess <= 0 or offloader is None or not offloader.may_move():

@@ -70,14 +70,14 @@ class EagerProfile:
             self.lowest_peak = max(self.lowest_peak, peak)
 
     def add_fixed(self, size: int) -> None:
-        """So many more bytes are in memory throughout a step from now on."""
+        """Allow for size more bytes in memory throughout every step."""
         self._peaks = {k: (x, peak + size) for k, (x, peak) in self._peaks.items()}
         self.eager_peak += size * bool(self.eager_peak)
         self._plain_peak += size * bool(self._plain_peak)
         self.lowest_peak += size
 
     def plan(self, limit: int, fixed: int) -> EagerPlan:
-        """fixed is the part of a step's memory that does not grow with its batch."""
+        """Return the plan for limit, of which fixed does not grow with the batch."""
         if self.eager_peak > limit:
             allowance = Allowance(limit, self._peaks.values())
             return EagerPlan(allowance, is_faster=self.lowest_peak < limit)

@@ -41,7 +41,10 @@ _MAX_ROUNDS = 5
 
 
 class GraphPlanner(CallObserver):
-    """before_unit is called before each call that will have a backward pass."""
+    """Gives each call of a compiled graph its plan.
+
+    before_unit is called before each call that will have a backward pass.
+    """
 
     def __init__(self, run: RunState, before_unit: Callable[[], None]) -> None:
         self._run, self._before_unit = run, before_unit

@@ -48,7 +48,7 @@ class StepJudge:
         self.empties_cache = False
 
     def judge_warm_up(self, allocated: int) -> None:
-        """Inductor's trials stay within the limit, but cuDNN's take what is free."""
+        """Judge a step that timed kernels, unless cuDNN's trials took what was free."""
         is_over = self._run.limit is not None and allocated > self._run.limit.reserved
         if is_over and not torch.backends.cudnn.benchmark:
             peak = Reading(0, allocated, allocated)
@@ -59,7 +59,7 @@ class StepJudge:
                 self._monitor.record(peak, self._run.steps.shows_need)
 
     def judge_steady(self, peak: Reading) -> None:
-        """On a card larger than the budget, nothing makes the allocator free a page."""
+        """Judge a steady step. If only its cache was over, empty that from now on."""
         run, limit = self._run, self._run.limit
         if (
             limit is not None
@@ -104,7 +104,7 @@ class StepJudge:
             self._run.retreat(max(excess, limit.margin(self._run.recorder.snapshot)))
 
     def _explain_need(self, limit: Limit, peak: Reading) -> None:
-        """The base plans are over the budget. Say whether any others will do."""
+        """Make lower plans, offload more, or say what budget the base plans need."""
         snapshot = self._run.recorder.snapshot
         has_stock = any(graph.has_stock_plan for graph in self._run.timeline.latest)
         lowest = self._graphs.sharing.lowest_peak(snapshot)

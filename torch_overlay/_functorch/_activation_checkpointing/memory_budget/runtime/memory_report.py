@@ -70,7 +70,7 @@ def build_report(
     left = max(peak - snapshot.parameters - snapshot.optimizer_state, 0)
 
     def take(size: int) -> int:
-        """Some parts are estimates, so each gets no more than the others leave."""
+        """Return size, or what other parts have left of the peak if that is less."""
         nonlocal left
         size = min(max(size, 0), left)
         left -= size

@@ -75,7 +75,7 @@ class Monitor:
         )
 
     def say_more_is_offloaded(self, limit: Limit, peak: Reading) -> None:
-        """That step no longer shows what the script needs."""
+        """Warn, and forget that step, which no longer shows what the script needs."""
         self.warn(
             "offloading",
             f"is {format_bytes(limit.reserved)}, but a step took "
@@ -85,7 +85,7 @@ class Monitor:
         self.needed = self.needed_allocated = 0
 
     def judge_inference(self, peak: Reading) -> None:
-        """The call was made between batches, so no plan could have made room for it."""
+        """Warn of a call between batches that was over, which no plan could help."""
         self.record(peak, shows_need=False)
         if self._limit is not None and peak.high > self._limit.hard:
             self.warn(

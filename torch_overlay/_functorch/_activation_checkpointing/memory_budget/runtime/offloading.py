@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class Offloader(CallObserver):
-    """One for a run's budget. It also counts what each step moves."""
+    """Moves saved tensors and optimizer state for a run, and counts what it moves."""
 
     def __init__(self, placement: Placement, tracker: CallTracker) -> None:
         self.placement, self.host, self._tracker = placement, placement.host, tracker
@@ -73,7 +73,7 @@ class Offloader(CallObserver):
 
     @property
     def _is_idle(self) -> bool:
-        """A run that has been seen to fit pays nothing for each call."""
+        """Whether the run has been seen to fit, so that calls need no attention."""
         return not (self.host.size or self.placement.reserve or self.is_measuring())
 
     def note_moved(self, size: int) -> None:
@@ -215,5 +215,5 @@ def _address(x: Any) -> int:
 
 
 def _incoming(gradients: Any) -> int:
-    """A plan's backward pass counts these, and they are in memory already."""
+    """Return the bytes of the gradients, which a plan counts but are in memory."""
     return sum(x.nbytes for x in tensors_in(gradients) if is_plain(x))

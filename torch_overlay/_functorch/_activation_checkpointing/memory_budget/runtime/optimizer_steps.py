@@ -33,7 +33,7 @@ _LOADED_SHARE = 1 / 2
 
 
 class OptimizerSteps:
-    """One for a run's budget."""
+    """Runs each optimizer's step for a run, and places its state."""
 
     def __init__(self, placement: Placement) -> None:
         self._placement, self._host = placement, placement.host
@@ -50,7 +50,7 @@ class OptimizerSteps:
         return optimizer not in self._seen
 
     def before_batch(self) -> None:
-        """Among the gradients, state would leave holes that no activation could use."""
+        """Bring state back now. Among the gradients it would have fragmented memory."""
         if self._returning:
             tensors, self._returning = [ref() for ref in self._returning], []
             self._placement.device.release_cache()
@@ -67,7 +67,7 @@ class OptimizerSteps:
         kwargs: Any,
         peak: Callable[[], int],
     ) -> Any:
-        """peak returns the most that the passes took, as far as that is known."""
+        """Run one step. peak returns the most that the passes are known to take."""
         placement, where = self._placement, self._host.where
         self._seen.add(optimizer)
         parameters = [x for x in parameters_of(optimizer) if x.device == where]
@@ -90,9 +90,9 @@ class OptimizerSteps:
                 self._place(optimizer, state_of(optimizer, parameters), spare)
 
     def place_loaded(self, optimizer: Any, state: dict[str, Any]) -> None:
-        """load_state_dict has just put one parameter's state on the device.
+        """Move a parameter's loaded state to the host if the device is filling up.
 
-        If the device is filling up, it waits on the host for a step to show the peak.
+        It stays there until a step has shown the peak.
         """
         placement = self._placement
         trained = sum([x.nbytes for x in parameters_of(optimizer)])
@@ -163,7 +163,7 @@ class OptimizerSteps:
 
 
 def _may_move_state(optimizer: Any) -> bool:
-    """A CUDA graph would keep its addresses, and autograd its old values."""
+    """Whether neither a CUDA graph nor autograd depends on where the state is."""
     groups = optimizer.param_groups
     return not any(x.get("capturable") or x.get("differentiable") for x in groups)
 

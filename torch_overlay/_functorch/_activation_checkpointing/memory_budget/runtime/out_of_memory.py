@@ -109,7 +109,7 @@ def respond(
 
 
 def _advice(controller: BudgetController | None, needed: int) -> str:
-    """needed has the bytes that were in use and those that were asked for."""
+    """Say what to change. needed is the bytes in use plus those asked for."""
     least = f"This op needs {format_bytes(needed)} in all. " * (needed > 0)
     if controller is None or not (controller.is_in_batch or is_in_backward()):
         return (

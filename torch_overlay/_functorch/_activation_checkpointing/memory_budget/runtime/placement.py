@@ -52,7 +52,7 @@ class Weights(enum.Enum):
 
 
 class Placement:
-    """One for a budget and a device, from the first weight that is loaded.
+    """Moves weights between one device and the host, from the first that is loaded.
 
     limit returns the bytes that may be allocated. host_limit is as for Host.
     """
@@ -140,7 +140,7 @@ class Placement:
                 self._away[x] = None
 
     def before_first_batch(self) -> None:
-        """No step has been measured with these sizes. Start from what must fit."""
+        """Move the weights if their gradients would not fit, or if some have gone."""
         with unobserved():
             weights = [x for x in self._weights if x.requires_grad and x.is_leaf]
             coming = [mapped.size_on(self.host.where, x) for x in weights]
@@ -150,7 +150,7 @@ class Placement:
             self.move_weights()
 
     def make_room(self) -> bool:
-        """An op has run out of memory. Return whether anything has been freed."""
+        """Free memory for an op that has run out of it, and say if any was freed."""
         if self.state is Weights.PLACED:
             # It may be in a call that no step measures, such as an evaluation's.
             self._most_returned = self._returned // 2
@@ -293,13 +293,13 @@ class Placement:
 
 
 def _follows(before: list[int], after: list[int]) -> bool:
-    """From one token to the next, a mask or a cache grows by one."""
+    """Whether the sizes are the next token's: each is the same or one more."""
     is_like = len(before) == len(after)
     return is_like and all(0 <= b - a <= 1 for a, b in zip(before, after))
 
 
 def _own_gradient(x: torch.Tensor) -> torch.Tensor | None:
-    """One that shares its memory may be in a bucket that another stream reduces."""
+    """Return its gradient, unless that shares memory, as one in DDP's bucket does."""
     gradient = x.grad if x.is_leaf else None
     if gradient is None or gradient.requires_grad or not is_dense(gradient):
         return None

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class ScriptCheckpoints:
-    """A key stands for the checkpoints that are made at one place, on one module."""
+    """Remembers which checkpoints are redundant, by their place and their modules."""
 
     def __init__(self) -> None:
         # Whether every second run that has been seen was without effect.
@@ -42,7 +42,7 @@ class ScriptCheckpoints:
         return Witness(function, functools.partial(self._note, key))
 
     def start_skipping(self, room: int) -> bool:
-        """Return whether it starts now. room is what a step with them leaves."""
+        """Start if room would hold the largest checkpoint, and say whether it has."""
         if self._is_skipping is None and any(self._is_redundant.values()):
             if room >= self._largest:
                 self._is_skipping = True

@@ -36,7 +36,10 @@ class Stage(enum.Enum):
 
 
 class RunState:
-    """With no budget, limit is None. So are placement and offloader, also on a CPU."""
+    """The state that the parts of a run's budget share.
+
+    With no budget, limit is None. So are placement and offloader, also on a CPU.
+    """
 
     def __init__(
         self,
@@ -82,7 +85,7 @@ class RunState:
         return margin + self.penalty
 
     def observe(self) -> None:
-        """Something has changed that the faster plans do not allow for."""
+        """Go back to the lowest plans, and measure again."""
         was_measuring, self.stage = self.is_measuring, Stage.OBSERVE
         if not (was_measuring or is_in_backward()):
             self.recorder.start()

@@ -106,7 +106,7 @@ class Timeline:
         snapshot: MemorySnapshot,
         has_trials: bool = False,
     ) -> None:
-        """snapshot is from the end of the step.
+        """Learn from a measured step, and from the snapshot taken at its end.
 
         If kernels were timed in it, it shows nothing of what compiled code takes.
         """

@@ -51,7 +51,7 @@ class Activation:
         return place
 
     def follow(self, value: Value) -> None:
-        """Its storage has been written, so the backward pass will read that value."""
+        """Refer to the value that a write has left in its storage."""
         self.value.activation, value.activation = value.activation, weakref.ref(self)
         self.value = value
 
@@ -122,7 +122,7 @@ def _detach_last(tensors: list[torch.Tensor], place: int) -> bool:
 
 
 def checked(x: torch.Tensor, version: int) -> torch.Tensor:
-    """Autograd leaves this check to the hooks of a saved tensor that has any."""
+    """Return x, or raise if it was edited. Autograd skips this check under hooks."""
     if x._version != version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by "

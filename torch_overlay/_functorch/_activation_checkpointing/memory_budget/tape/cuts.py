@@ -25,9 +25,10 @@ _MOST_UNCHECKED = 64
 
 
 class Cutter:
-    """close is given each stretch once its end is final.
+    """Decides where each stretch ends, as its ops are recorded.
 
-    release is given each activation that the script lets go of before then.
+    close is given each stretch once its end is final. release is given each activation
+    that the script lets go of before then.
     """
 
     def __init__(

@@ -43,7 +43,11 @@ class _Candidate(NamedTuple):
 
 
 class Holdings:
-    """It keeps nothing alive: a graph that the script lets go of is freed at once."""
+    """Decides which activations the closed stretches keep, and drops the others.
+
+    It holds only weak references, so a graph that the script lets go of is freed at
+    once.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device, self.allowance = device, LOWEST
@@ -99,7 +103,7 @@ class Holdings:
         return None
 
     def adopt(self, activation: Activation) -> None:
-        """A later op has saved a result of a stretch that is closed."""
+        """Take on a result of a closed stretch, which a later op has saved."""
         self._in_use.append(weakref.ref(activation))
         activation.stretch.count()
 
@@ -166,7 +170,7 @@ class Holdings:
                     return excess
 
     def release(self, x: Activation) -> None:
-        """Its stretch is still open. It waits for the solver only if there is room."""
+        """Drop an open stretch's activation, unless there is room to choose later."""
         size = x.value.size
         if x.value in x.stretch.seconds:
             return
@@ -244,7 +248,7 @@ class Holdings:
         self.dropped_bytes += x.value.size
 
     def _passing_bytes(self, spared: Stretch | None) -> Counter[int]:
-        """By the id of a stretch: what only the script keeps it from dropping."""
+        """Return the bytes that only the script still needs, by their stretch's id."""
         found = Counter[int]()
         for x in _alive(self._in_use):
             is_read_later = x.value.snapshot() or x.last_use > x.stretch.end

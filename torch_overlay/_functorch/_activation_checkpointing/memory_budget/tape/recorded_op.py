@@ -35,7 +35,7 @@ class View:
 
 
 class RecordedOp:
-    """args and kwargs have a View in place of each tensor."""
+    """One call of an op, with a View in place of each tensor among its arguments."""
 
     __slots__ = (
         *("op", "args", "kwargs", "reads", "writes", "results", "moved_bytes"),

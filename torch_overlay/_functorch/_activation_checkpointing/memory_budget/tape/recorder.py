@@ -61,7 +61,7 @@ class TransparentMode(TorchDispatchMode):
 
 
 def run_as_eager(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Under a mode, a kernel's own lazy conjugates would be taken for plain tensors."""
+    """Run op with the conjugate and negative keys on, which a mode turns off."""
     guard = _native._SetExcludeDispatchKeyGuard
     with guard(_Key.Conjugate, False), guard(_Key.Negative, False):
         return op(*args, **kwargs)
@@ -128,7 +128,7 @@ class Recorder(TransparentMode):
         return x
 
     def _may_overwrite(self, written: list[torch.Tensor], traits: Traits) -> bool:
-        """To replay a write to memory from outside the stretch takes a copy of it."""
+        """Whether the write is worth recording, as its replay may need a copy."""
         start = self._cutter.open.start
         for x in written:
             value = value_of(x)
@@ -200,7 +200,7 @@ class Recorder(TransparentMode):
         return result
 
     def _run(self, record: RecordedOp, args: Any, kwargs: dict[str, Any]) -> Any:
-        """An op that may be replayed may also be tried again, unless it writes."""
+        """Run the op, and retry it if it runs out of memory, unless it writes."""
         op = record.op
         if any(x.layout[0].is_complex for x in record.reads):
             call = functools.partial(run_as_eager, op, args, kwargs)

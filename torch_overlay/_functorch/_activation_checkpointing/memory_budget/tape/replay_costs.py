@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 class ReplayCosts:
+    """The estimated time of one step's forward passes, and of its replays."""
+
     def __init__(self) -> None:
         # Of the ops that were recorded, and of those that were run again.
         self.forward_seconds = self.seconds = 0.0

@@ -23,9 +23,10 @@ def retrying(
     make_room: Callable[[], bool],
     draw: tuple[torch.Generator, torch.Tensor] | None = None,
 ) -> T:
-    """make_room says if it freed any memory. draw has the state that call starts from.
+    """Return call(), and try again after each failure for which room can be made.
 
-    call must write nothing that outlives it.
+    make_room says whether it freed any memory. draw has a generator, and the state that
+    call starts from. call must write nothing that outlives it.
     """
     for _ in range(_MOST_TRIES - 1):
         try:

@@ -177,9 +177,9 @@ class Allowance:
     """The bytes that a tape may hold at each position, for a step to stay in limit."""
 
     def __init__(self, limit: float, peaks: Iterable[tuple[Sample, int]]) -> None:
-        """peaks has each interval of a measured step, with the most that was in use.
+        """Work it out from each interval of a measured step, and its peak.
 
-        With none, a tape holds as little as it can.
+        With no intervals, a tape holds as little as it can.
         """
         rooms: dict[int, float] = {}
         passing: dict[int, float] = {}
@@ -208,7 +208,7 @@ class Allowance:
 
 
 class _ByPosition:
-    """Each size holds from its position to the next.
+    """Maps a position to a size. Each size holds until the next position.
 
     A branch that depends on data shifts all later positions, so the least of the sizes
     around a position is taken for it.

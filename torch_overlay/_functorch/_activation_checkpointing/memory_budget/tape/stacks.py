@@ -16,7 +16,7 @@ _lowest: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def add_mode(mode: Any, is_lowest: bool = False) -> None:
-    """The script's modes come first, so that they see what they would see in eager."""
+    """Put mode under the script's own, so that those see what they would without it."""
     modes = _pop_modes()
     place = sum([each in _lowest for each in modes[:1]])
     if is_lowest:
@@ -27,7 +27,7 @@ def add_mode(mode: Any, is_lowest: bool = False) -> None:
 
 
 def push_modes_again() -> None:
-    """The first push is what makes the dispatcher call any mode."""
+    """Pop and push every mode, since only a first push turns on dispatch to them."""
     for each in _pop_modes():
         _native._push_on_torch_dispatch_stack(each)
 
@@ -56,7 +56,7 @@ def remove_hooks(hooks: tuple[Any, Any]) -> None:
 
 
 def _pop_modes() -> list[Any]:
-    """Return them from the bottom to the top."""
+    """Pop every mode, and return them from the bottom to the top."""
     count = _native._len_torch_dispatch_stack()
     return [_native._pop_torch_dispatch_stack(None) for _ in range(count)][::-1]
 

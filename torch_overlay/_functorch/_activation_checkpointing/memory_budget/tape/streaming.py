@@ -32,7 +32,7 @@ _COUNTED = aten.mm, aten.addmm, aten.bmm, aten.convolution, aten.convolution_bac
 
 
 class Streamer(TransparentMode):
-    """Sits below every other mode, so that those see the script's own tensors."""
+    """Fetches weights for each op. Other modes are above it, and see no copy."""
 
     def __init__(self, device: Device) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class Streamer(TransparentMode):
             torch.Tensor.data_ptr = self._watching_data_ptr()  # type: ignore[method-assign]
 
     def stop(self) -> None:
-        """Writes go unseen from here on, so no copy may stay."""
+        """Remove the mode and drop every copy, as writes go unseen from here on."""
         if self.is_on:
             stacks.remove_mode(self)
         self.fetcher.drop()
@@ -64,7 +64,7 @@ class Streamer(TransparentMode):
             del torch.Tensor.data_ptr
 
     def note_update(self, optimizer: torch.optim.Optimizer) -> None:
-        """It may write with kernels that are no ops, while another graph waits."""
+        """Take all of an optimizer's weights as written. Its kernels may be no ops."""
         if self.is_on:
             self._before_writing(parameters_of(optimizer))
 
@@ -101,7 +101,7 @@ class Streamer(TransparentMode):
         return result
 
     def _watching_data_ptr(self) -> Any:
-        """A Triton or ctypes kernel is given an address, and may write through it."""
+        """Return a data_ptr that counts as a write, since a raw kernel may follow."""
 
         @functools.wraps(_data_ptr)
         def data_ptr(x: torch.Tensor) -> int:

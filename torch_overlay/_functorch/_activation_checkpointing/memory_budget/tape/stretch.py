@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class Stretch:
-    """Its activations keep it alive, so it goes when their nodes have run."""
+    """The ops between two cuts. It lives as long as any of its activations."""
 
     def __init__(self, start: int) -> None:
         # The positions of its first op and of the next stretch's.
@@ -65,7 +65,7 @@ class Stretch:
 
     @property
     def own_sources(self) -> list[tuple[Value, Snapshot]]:
-        """Those that take memory on its account: no earlier stretch counts them."""
+        """The sources that only it keeps in memory, and no earlier stretch counts."""
         return [
             (value, snapshot)
             for value, snapshot in self.sources.items()
@@ -80,7 +80,7 @@ class Stretch:
 
     @property
     def part_bytes(self) -> int:
-        """The same, without the values that pass between its parts."""
+        """As least_bytes, without the values that pass between its parts."""
         return max(self.least_bytes - sum([value.size for value in self.joined]), 0)
 
     def count(self) -> None:
@@ -117,7 +117,7 @@ class Stretch:
         later.forget()
 
     def divide(self) -> None:
-        """Find its narrow places, now that it is known which values are read again."""
+        """Find the places that few bytes cross, to be replayed a part at a time."""
         length, reads = self.end - self.start + 1, defaultdict["Value", list[int]](list)
         widths, saved = [0] * length, [0] * length
         for op in self.ops:
@@ -174,7 +174,7 @@ class Stretch:
         return [x for x in found if x not in self.sources]
 
     def forget(self) -> None:
-        """Give up replaying. Nothing of it may be dropped."""
+        """Let go of its ops and sources. None of its activations may be dropped."""
         self.ops, self.sources, self.seconds, self.remade = [], {}, {}, {}
 
     def release_costly_sources(self) -> None:
@@ -272,7 +272,7 @@ class _Replay:
         return found
 
     def _steps(self, wanted: set[Value]) -> list[tuple[RecordedOp, list[Value]]]:
-        """From the last op to the first, each with the values that end at it."""
+        """Return the ops to run, last first, each with the values freed after it."""
         needed, steps = set(wanted), []
         at_hand = self._intact.keys() | self._stretch.sources.keys()
         for op in reversed(self._stretch.ops):
@@ -308,7 +308,7 @@ class _Replay:
 
 
 def _laid_out(x: torch.Tensor, view: View) -> torch.Tensor:
-    """A kernel may choose its result's strides by how its operands are aligned."""
+    """Return x with its recorded strides, which a kernel need not choose again."""
     if layout_of(x) == view.layout:
         return x
     storage = torch.UntypedStorage(view.value.size, device=x.device)
@@ -317,7 +317,7 @@ def _laid_out(x: torch.Tensor, view: View) -> torch.Tensor:
 
 @contextlib.contextmanager
 def as_a_kernel_runs() -> Iterator[None]:
-    """The ops were recorded below autograd, autocast and the script's own modes."""
+    """Turn off autograd, autocast and all modes, as ops were recorded below those."""
     native: Any = torch._C
     with (
         torch.no_grad(),

@@ -63,7 +63,7 @@ class TapeObserver:
 
 
 class Tape:
-    """One for a device. It records in one thread at a time."""
+    """Records and replays the forward passes on one device, in one thread at a time."""
 
     def __init__(self, device: Device, observer: TapeObserver | None = None) -> None:
         self.device, self.observer = device, observer or TapeObserver()
@@ -158,7 +158,7 @@ class Tape:
 
     @contextlib.contextmanager
     def sharded_unit(self) -> Iterator[None]:
-        """A unit's weights are in memory only while its own part of a pass runs."""
+        """Give an FSDP unit its own stretches, as its weights come and go with it."""
         outer = self.recorder.has_sharded_weights
         self._cut_at_unit()
         self.recorder.has_sharded_weights = True
@@ -169,7 +169,7 @@ class Tape:
             self.recorder.has_sharded_weights = outer
 
     def before_checkpoint(self) -> None:
-        """It counts as an op, whose stretch will hold the inputs that it saves."""
+        """Count a checkpoint as one op, whose stretch will hold its saved inputs."""
         self._cutter.cut()
         self._cutter.open.end += 1
 
@@ -195,7 +195,7 @@ class Tape:
                 self.observer.on_sample(NOTHING_HELD)
 
     def before_update(self) -> None:
-        """Weights are about to change, and may be the sources of a graph that waits."""
+        """Copy the trained weights that a waiting graph needs, before they change."""
         for stretch in self.holdings.stretches:
             for snapshot in stretch.sources.values():
                 if snapshot.is_trained:
@@ -211,7 +211,7 @@ class Tape:
         self._is_on = is_on
 
     def _may_record(self) -> bool:
-        """A replay runs on one stream, and only for tensors that these hooks took."""
+        """Whether the op is on this tape's thread and stream, and under its hooks."""
         return (
             self.has_hooks_on_top
             and self._thread == threading.get_ident()
@@ -326,7 +326,7 @@ class Tape:
         return activation.get(place)  # type: ignore[no-any-return]
 
     def _reach(self, stretch: Stretch, position: int, is_dropped: bool) -> None:
-        """The backward pass has come to position."""
+        """Restore what the backward pass needs, now that it has come to position."""
         is_backward = is_in_backward()
         if is_backward and self._thread is None:
             with self.observer.on_failure():
@@ -376,7 +376,7 @@ class Tape:
                 stored.fetch()
 
     def _drop_restored(self) -> None:
-        """Under retain_graph, a stretch's activations would stay after their use."""
+        """Drop again what a replay has restored, which retain_graph would keep."""
         for ref in self._restored:
             if (x := ref()) is not None and may_drop(x):
                 x.drop()

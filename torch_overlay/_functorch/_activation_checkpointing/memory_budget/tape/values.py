@@ -111,7 +111,7 @@ class Snapshot:
     def __init__(
         self, value: Value, x: torch.Tensor, position: int, is_sharded: bool
     ) -> None:
-        """x is a view of the value. FSDP gathers a sharded weight again by itself."""
+        """Hold the value that x is a view of. A sharded weight is left to FSDP."""
         self.first_read = self.last_read = position
         self.is_trained = x.requires_grad and is_weight(x)
         self.offloaded: OffloadedStorage | None = None
@@ -138,12 +138,12 @@ class Snapshot:
         value.snapshot = weakref.ref(self)
 
     def share_again(self, x: torch.Tensor) -> None:
-        """An op that only read x has given it memory of its own."""
+        """Share memory with x again, after an op that only read x had it copied."""
         if self._original() is not None and self.tensor is not None:
             self.tensor = lazy_clone(x)
 
     def follow(self, storage: torch.UntypedStorage) -> None:
-        """storage is about to move, and a lazy clone would keep its old memory."""
+        """Follow a storage that is about to move, so that its old memory is freed."""
         if self._original() is storage and self.tensor is not None:
             self.tensor, self._original = bytes_of(storage), lambda: storage
 
@@ -174,7 +174,7 @@ class Snapshot:
 
 
 class Mark:
-    """While it lives, a write to its value's storage shows. It holds no memory."""
+    """While it lives, any write to a value's storage shows. It holds no memory."""
 
     __slots__ = ("value", "__weakref__")
 
@@ -186,7 +186,7 @@ class Mark:
 
 
 def mark_of(x: torch.Tensor) -> Mark:
-    """Two calls return the same mark unless x has been written in between."""
+    """Return a mark, which stays the same until x is written."""
     value = value_of(x)
     if not value.is_watched:
         value.is_watched = try_lazy_clone(x, x.untyped_storage()) is not None

@@ -71,7 +71,7 @@ class Witness:
 
 
 def note_module(module: nn.Module) -> None:
-    """A module is about to be called, and may keep state in its attributes."""
+    """Remember a module's attributes before its call, to see if that changes them."""
     if (run := getattr(_thread, "run", None)) is not None:
         run.modules.append((module, _attributes(module)))
 
