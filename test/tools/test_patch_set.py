@@ -7,6 +7,7 @@ import ast
 import graphlib
 import os
 import py_compile
+import re
 import subprocess
 import sys
 import zipfile
@@ -247,7 +248,7 @@ def test_each_concern_imports_only_what_it_requires(concern):
 def test_the_stacks_apply_one_on_another(tmp_path, git, capsys):
     repository = stock_repository(tmp_path / "repository", git)
     sizes = []
-    for stack in ("fixes", "solver", "planner", "means", "tape", "run"):
+    for stack in ("fixes", "solver", "planner", "tape", "run"):
         assert main(["export", str(tmp_path / stack), "--stack", stack]) == 0
         mails = sorted(tmp_path.glob(f"{stack}/*.patch"))
         git(repository, "am", *mails)
@@ -256,7 +257,19 @@ def test_the_stacks_apply_one_on_another(tmp_path, git, capsys):
     assert max(sizes) < 10
     assert sum(sizes) == len(CONCERNS)
     assert main(["export", str(tmp_path / "out"), "--stack", "other"]) == 2
-    assert "choose from fixes, solver, planner, means" in capsys.readouterr().err
+    assert "choose from fixes, solver, planner, tape, run" in capsys.readouterr().err
+
+
+def test_the_tape_needs_no_change_to_the_compiler():
+    """Beyond the fixes to stock PyTorch and the solver, which go first."""
+    leads = [patch for patch in PATCH_SET.patches if patch.name in CONCERNS]
+    stacks = {patch.name: patch.stack for patch in leads}
+    last = [name for name in CONCERNS if stacks[name] == "tape"][-1]
+    needed = PATCH_SET.with_requirements(last, NEWEST)
+    later = [p for p in needed if stacks[p.concern] not in ("fixes", "solver")]
+    paths = [path for patch in later for path in (*patch.diff, *patch.adds)]
+    assert any(path.endswith("tape/tape.py") for path in paths)
+    assert [x for x in paths if re.search("inductor|_dynamo|_aot_autograd", x)] == []
 
 
 def test_the_first_commit_is_a_few_lines(tmp_path):
