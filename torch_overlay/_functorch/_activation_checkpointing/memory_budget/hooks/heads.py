@@ -34,7 +34,7 @@ class _Thread(threading.local):
 
 
 class Heads:
-    """Finds the matmuls of heads: in a named module, by a table, or of embeddings."""
+    """Finds matmuls that make logits: a head's, a tied embedding's, or contrastive."""
 
     def __init__(self, roles: Roles) -> None:
         self._roles, self._thread = roles, _Thread()

@@ -11,7 +11,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 690, 40, 380
 
 
 def tradeoff_svg(title: str, points: list[tuple[int, float]]) -> str:
-    """Plot points of (peak bytes, share recomputed), which are by rising peak."""
+    """Plot points of (peak bytes, share recomputed), sorted by rising peak."""
     unit, name = (1e9, "GB") if points[-1][0] >= 2e9 else (1e6, "MB")
     x_ticks = _ticks(1.02 * points[-1][0] / unit)
     y_ticks = _ticks(100 * points[0][1])

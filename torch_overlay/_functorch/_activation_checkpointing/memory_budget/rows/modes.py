@@ -53,7 +53,7 @@ def lazy_logits(chunking: Chunking, op: Any, args: Any, kwargs: Any) -> Any:
 
 
 class HeadMode(TransparentMode):
-    """Shows each matmul's call to logits, which may return a lazy result for it."""
+    """Passes each matmul to the callback logits, which may return a lazy result."""
 
     def __init__(self, logits: Callable[..., Any]) -> None:
         super().__init__()

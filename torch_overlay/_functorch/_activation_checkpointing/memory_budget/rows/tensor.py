@@ -52,7 +52,7 @@ class _Rows(LazyValue):
 
 
 def before_update() -> None:
-    """Copy the weights that lazy tensors need, or compute those that are smaller."""
+    """Copy each lazy tensor's weights, or compute the tensor if it is smaller."""
     for rows in [*_uncomputed]:
         held = [x for h in heads_of(rows.node) for x in (h.weight, h.bias) if x]
         held = [x for x in held if x.needs_gradient]

@@ -85,7 +85,7 @@ class Monitor:
         self.needed = self.needed_allocated = 0
 
     def judge_inference(self, peak: Reading) -> None:
-        """Warn of a call between batches that was over, which no plan could help."""
+        """Warn if a call between batches passed the budget. No plan could help it."""
         self.record(peak, shows_need=False)
         if self._limit is not None and peak.high > self._limit.hard:
             self.warn(

@@ -215,5 +215,5 @@ def _address(x: Any) -> int:
 
 
 def _incoming(gradients: Any) -> int:
-    """Return the bytes of the gradients, which a plan counts but are in memory."""
+    """Return the bytes of incoming gradients, which must not be counted twice."""
     return sum(x.nbytes for x in tensors_in(gradients) if is_plain(x))

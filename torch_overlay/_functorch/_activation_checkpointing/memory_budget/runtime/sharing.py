@@ -47,7 +47,7 @@ class BudgetSharing:
     def assign(
         self, snapshot: MemorySnapshot, limit: int, unused: int, may_compile: bool
     ) -> None:
-        """Give each graph its plans. Faster ones must leave unused bytes free."""
+        """Give each graph its plans. unused is the margin that faster ones leave."""
         self._limit, self._target = limit, int(limit * (1 - _MARGIN)) - unused
         allocation = self._allocation = self._with_choices(snapshot, limit, may_compile)
         self._improve(list(allocation.demands))

@@ -64,7 +64,7 @@ class Streamer(TransparentMode):
             del torch.Tensor.data_ptr
 
     def note_update(self, optimizer: torch.optim.Optimizer) -> None:
-        """Take all of an optimizer's weights as written. Its kernels may be no ops."""
+        """Take an optimizer's weights as written, since it may bypass dispatch."""
         if self.is_on:
             self._before_writing(parameters_of(optimizer))
 

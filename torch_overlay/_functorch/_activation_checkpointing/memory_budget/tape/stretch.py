@@ -174,7 +174,7 @@ class Stretch:
         return [x for x in found if x not in self.sources]
 
     def forget(self) -> None:
-        """Let go of its ops and sources. None of its activations may be dropped."""
+        """Free its ops and sources. Its activations must all be in memory, and stay."""
         self.ops, self.sources, self.seconds, self.remade = [], {}, {}, {}
 
     def release_costly_sources(self) -> None:
@@ -308,7 +308,7 @@ class _Replay:
 
 
 def _laid_out(x: torch.Tensor, view: View) -> torch.Tensor:
-    """Return x with its recorded strides, which a kernel need not choose again."""
+    """Return x with its recorded strides, as alignment may change a kernel's choice."""
     if layout_of(x) == view.layout:
         return x
     storage = torch.UntypedStorage(view.value.size, device=x.device)
